@@ -1,0 +1,14 @@
+"""PyTorch's `npu` device on any CPU or NVIDIA GPU. Importing this package registers it."""
+
+from anynpu import activation, engines
+from anynpu.versions import __version__
+
+__all__ = ["__version__", "engine_name"]
+
+
+def engine_name() -> str:
+    """The engine under `npu` in this process: "cpu", "cuda", or "off"."""
+    return engines.current().name if engines.is_selected() else "off"
+
+
+activation.activate()

@@ -1,0 +1,60 @@
+"""Registers the npu device with PyTorch."""
+
+import importlib.metadata
+import sys
+
+import torch
+
+from anynpu import compiler, engines, npu, ops, settings, versions
+from anynpu.device import patches, properties
+from anynpu.native import core
+
+# Users import these as `torch.npu.amp` or `torch_npu.npu.amp`, and patch them.
+NPU_SUBMODULES = ("amp", "memory", "random", "streams", "utils")
+
+
+def activate() -> None:
+    """Everything that can fail comes first, so a failure leaves PyTorch as it was."""
+    choice = settings.engine_choice()
+    if choice == "off" or engines.is_selected():
+        return
+    versions.check_torch()
+    _check_alone()
+    chosen = settings.read()
+    engine = engines.choose(choice)
+    core.load(chosen.cache_dir)
+
+    hardware_count = engine.hardware_count()
+    core.register_backend(
+        engine.name, chosen.device_count or hardware_count, hardware_count, chosen.stall_timeout
+    )
+    engines.select(engine)
+    properties.report_chip(chosen.chip)
+    torch.utils.rename_privateuse1_backend("npu")
+    torch._register_device_module("npu", npu)
+    alias_npu_module("torch.npu")
+    torch.utils.generate_methods_for_privateuse1_backend(for_storage=True)
+    patches.apply()
+    ops.register()
+    compiler.register()
+
+
+def alias_npu_module(name: str) -> None:
+    """Makes `name` another name of the module, so that an assignment through it is not lost."""
+    sys.modules[name] = npu
+    for submodule in NPU_SUBMODULES:
+        sys.modules[f"{name}.{submodule}"] = getattr(npu, submodule)
+
+
+def _check_alone() -> None:
+    for vendor in importlib.metadata.distributions(name="torch-npu"):
+        raise ImportError(
+            f"anynpu and torch-npu {vendor.version} are both installed, and both provide the "
+            "module torch_npu. Uninstall both, then install the one you want."
+        )
+    backend = torch._C._get_privateuse1_backend_name()
+    if backend != "privateuseone":
+        raise ImportError(
+            f"PyTorch has room for one out-of-tree device, and {backend!r} has taken it. "
+            "Set ANYNPU_ENGINE=off to import anynpu without a device."
+        )

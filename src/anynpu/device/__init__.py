@@ -1,0 +1,1 @@
+"""The parts of `torch.npu`: devices, streams, memory, random numbers and mixed precision."""

@@ -1,0 +1,118 @@
+"""Counting and selecting devices."""
+
+import operator
+from typing import Any
+
+import torch
+
+from anynpu import engines
+from anynpu.native import core
+
+Device = torch.device | str | int | None
+
+
+def parse_index(device: Device) -> int:
+    """The index that `device` names, unchecked. With none, that of the current device."""
+    if isinstance(device, str):
+        device = torch.device(device)
+    if isinstance(device, torch.device):
+        if device.type != "npu":
+            raise ValueError(f"Expected an npu device, but got {device}")
+        device = device.index
+    return core.current_device() if device is None else operator.index(device)
+
+
+def index_of(device: Device) -> int:
+    """The index of a device that exists. -1 is the current one, as everywhere in PyTorch."""
+    return core.checked_index(parse_index(device))
+
+
+def index_or_assertion(device: Device) -> int:
+    """For the functions in which torch_npu raises AssertionError for a bad index."""
+    index = parse_index(device)
+    if not 0 <= index < device_count():
+        raise AssertionError(f"Invalid device id {index}: there are {device_count()} npu devices")
+    return index
+
+
+def device_count() -> int:
+    """How many devices are visible. Initialises nothing, so a later fork is safe."""
+    return core.device_count() if engines.is_selected() else 0
+
+
+def is_available() -> bool:
+    return device_count() > 0
+
+
+def is_initialized() -> bool:
+    return engines.is_selected() and core.is_initialized()
+
+
+def init() -> None:
+    """Initialises the devices now instead of at their first use."""
+    _lazy_init()
+
+
+def current_device() -> int:
+    return core.current_device()
+
+
+def set_device(device: Device) -> None:
+    """Selects a device for the calling thread. A negative index does nothing."""
+    _exchange_device(parse_index(device))
+
+
+def synchronize(device: Device = None) -> None:
+    """Waits for the work of every stream of a device."""
+    core.synchronize(index_of(device))
+
+
+def can_device_access_peer(device: Device, peer_device: Device) -> bool:
+    index, peer = index_or_assertion(device), index_or_assertion(peer_device)
+    here, there = engines.current().device(index), engines.current().device(peer)
+    return index != peer and (here == there or torch.cuda.can_device_access_peer(here, there))
+
+
+class device:
+    """A context that selects a device. None or a negative index does nothing."""
+
+    def __init__(self, device: Device) -> None:
+        self.idx = -1 if device is None else parse_index(device)
+        self.prev_idx = -1
+
+    def __enter__(self) -> None:
+        self.prev_idx = _exchange_device(self.idx)
+
+    def __exit__(self, *exception: Any) -> None:
+        _exchange_device(self.prev_idx)
+
+
+class device_of(device):
+    """A context that selects the device of a tensor or storage, if that is on npu."""
+
+    def __init__(self, obj: torch.Tensor | torch.UntypedStorage) -> None:
+        super().__init__(obj.device if obj.device.type == "npu" else None)
+
+
+# PyTorch looks for the rest in every device module.
+
+
+def _lazy_init() -> None:
+    if not core.is_initialized():
+        core.initialize()
+        engines.current().initialize()
+
+
+def _is_in_bad_fork() -> bool:
+    return core.is_in_bad_fork()
+
+
+def _exchange_device(index: int) -> int:
+    if index < 0:
+        return -1
+    previous = core.current_device()
+    core.set_device(core.checked_index(index))
+    return previous
+
+
+_maybe_exchange_device = _exchange_device

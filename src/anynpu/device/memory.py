@@ -1,0 +1,101 @@
+"""The caching allocator's statistics and limits."""
+
+from typing import Any
+
+import torch
+
+from anynpu import engines
+from anynpu.device import devices
+from anynpu.device.devices import Device, index_of
+from anynpu.native import core
+
+OutOfMemoryError = torch.OutOfMemoryError
+
+
+def empty_cache() -> None:
+    """Gives unused cached blocks back to the system."""
+    if devices.is_initialized():
+        torch.accelerator.empty_cache()
+
+
+def host_empty_cache() -> None:
+    """Gives unused pinned blocks back to the system."""
+    core.empty_pinned_cache()
+
+
+def ipc_collect() -> None:
+    """Does nothing: npu memory is never shared between processes, so none waits to be freed."""
+
+
+def memory_stats(device: Device = None) -> dict[str, int]:
+    """The allocator's counters, under `torch.cuda.memory_stats`'s keys."""
+    return torch.accelerator.memory_stats(index_of(device))
+
+
+def memory_stats_as_nested_dict(device: Device = None) -> dict[str, Any]:
+    nested: dict[str, Any] = {}
+    for key, value in memory_stats(device).items():
+        *path, leaf = key.split(".")
+        level = nested
+        for name in path:
+            level = level.setdefault(name, {})
+        level[leaf] = value
+    return nested
+
+
+def memory_allocated(device: Device = None) -> int:
+    return memory_stats(device).get("allocated_bytes.all.current", 0)
+
+
+def max_memory_allocated(device: Device = None) -> int:
+    return memory_stats(device).get("allocated_bytes.all.peak", 0)
+
+
+def memory_reserved(device: Device = None) -> int:
+    return memory_stats(device).get("reserved_bytes.all.current", 0)
+
+
+def max_memory_reserved(device: Device = None) -> int:
+    return memory_stats(device).get("reserved_bytes.all.peak", 0)
+
+
+def reset_peak_memory_stats(device: Device = None) -> None:
+    torch.accelerator.reset_peak_memory_stats(index_of(device))
+
+
+def reset_accumulated_memory_stats(device: Device = None) -> None:
+    torch.accelerator.reset_accumulated_memory_stats(index_of(device))
+
+
+# Older names, as in torch.cuda.
+memory_cached = memory_reserved
+max_memory_cached = max_memory_reserved
+reset_max_memory_allocated = reset_peak_memory_stats
+reset_max_memory_cached = reset_peak_memory_stats
+
+
+def memory_summary(device: Device = None, abbreviated: bool = False) -> str:
+    """The statistics as a table. `abbreviated` leaves out the small and large pools."""
+    stats = memory_stats(device)
+    columns = ("current", "peak", "allocated", "freed")
+    lines = [f"{f'npu:{index_of(device)}':28}" + "".join(f"{name:>18}" for name in columns)]
+    for counter in ("allocated_bytes", "requested_bytes", "reserved_bytes", "allocation"):
+        for pool in ("all",) if abbreviated else ("all", "large_pool", "small_pool"):
+            cells = (f"{stats.get(f'{counter}.{pool}.{name}', 0):>18,}" for name in columns)
+            lines.append(f"{f'{counter}.{pool}':28}" + "".join(cells))
+    return "\n".join(lines)
+
+
+def mem_get_info(device: Device = None) -> tuple[int, int]:
+    """Free and total bytes of the hardware under a device."""
+    free, total = torch.accelerator.get_memory_info(devices.index_or_assertion(device))
+    return free, total
+
+
+def set_per_process_memory_fraction(fraction: float, device: Device = None) -> None:
+    """Makes allocations beyond a share of the total memory raise `torch.OutOfMemoryError`."""
+    if not 0 <= fraction <= 1:
+        raise ValueError(f"set_per_process_memory_fraction: {fraction} is not between 0 and 1")
+    index = index_of(device)
+    devices.init()
+    engines.current().set_memory_fraction(index, float(fraction))

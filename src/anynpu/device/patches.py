@@ -1,0 +1,52 @@
+"""Every change that the device makes to eager PyTorch. tests/test_patches.py covers each."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import wrapt
+from torch.utils.dlpack import DLDeviceType
+
+from anynpu import engines
+
+
+def apply() -> None:
+    _run_backward_on_the_calling_thread()
+    wrapt.wrap_function_wrapper(torch.Tensor, "__dlpack_device__", _dlpack_device)
+    if torch.backends.cuda.is_built():
+        # torch.autograd holds its own reference to the function.
+        for module in (torch.autograd, torch.autograd.graph):
+            wrapt.wrap_function_wrapper(module, "_engine_run_backward", _explain_cuda_backward)
+
+
+def _run_backward_on_the_calling_thread() -> None:
+    """Autograd's device threads only help when there is hardware for each of them.
+
+    On a CPU their OpenMP teams fight the caller's for the cores. They can also take the GIL while
+    the interpreter exits, which aborts the process.
+    """
+    if engines.current().hardware_count() == 1:
+        torch._C._set_multithreading_enabled(False)
+
+
+def _dlpack_device(original: Callable[..., Any], tensor: Any, args: Any, kwargs: Any) -> Any:
+    """PyTorch looks for the backend's generic name, which the renaming has replaced."""
+    device = (args[0] if tensor is None else tensor).device
+    if device.type == "npu":
+        return DLDeviceType.kDLExtDev, device.index
+    return original(*args, **kwargs)
+
+
+def _explain_cuda_backward(original: Callable[..., Any], _: None, args: Any, kwargs: Any) -> Any:
+    """Autograd keeps streams for one accelerator, and asserts when it meets another's tensors."""
+    try:
+        return original(*args, **kwargs)
+    except RuntimeError as error:
+        if "INTERNAL ASSERT FAILED" not in str(error) or "_stream" not in str(error):
+            raise
+        raise RuntimeError(
+            "backward() cannot run on plain cuda tensors in this process: PyTorch has one "
+            "accelerator per process, and importing torch_npu made that npu. (transformers and "
+            "accelerate import it whenever it is installed.) Set ANYNPU_ENGINE=off to use cuda, or "
+            "move the model to npu, which runs on the same GPU."
+        ) from error

@@ -1,0 +1,120 @@
+"""Streams and events. See Note [Held streams] in the core for how they order work."""
+
+import contextlib
+from typing import Any, Self
+
+import torch
+
+from anynpu.device.devices import Device, index_of
+from anynpu.native import core
+
+_NPU = int(torch._C._autograd.DeviceType.PrivateUse1)
+
+
+class Stream(torch.Stream):
+    """A sequence of work on one device. A negative `priority` is high, and any other is normal.
+
+    As in `torch.cuda`, streams come in turn from a pool of 32 for each priority.
+    """
+
+    def __new__(cls, device: Device = None, priority: int = 0, **identity: int) -> Self:
+        if identity:
+            return super().__new__(cls, **identity)
+        return super().__new__(cls, torch.device("npu", index_of(device)), priority=priority)
+
+    @property
+    def npu_stream(self) -> int:
+        """An opaque handle, never null, that stays valid for the life of the process."""
+        return core.stream_handle(self)
+
+    @property
+    def priority(self) -> int:
+        return -1 if core.is_high_priority(self) else 0
+
+    @staticmethod
+    def priority_range() -> tuple[int, int]:
+        """The lowest and the highest priority."""
+        return 0, -1
+
+    def record_event(self, event: torch.Event | None = None) -> torch.Event:
+        event = Event() if event is None else event
+        event.record(self)
+        return event
+
+    def wait_event(self, event: torch.Event) -> None:
+        event.wait(self)
+
+    def __repr__(self) -> str:
+        return f"<torch.npu.Stream device={self.device} npu_stream={self.npu_stream:#x}>"
+
+
+class Event(torch.Event):
+    """A point in a stream, for ordering and timing. It belongs to the device of its first record."""
+
+    def __new__(
+        cls, enable_timing: bool = False, blocking: bool = False, interprocess: bool = False
+    ) -> Self:
+        if interprocess:
+            raise NotImplementedError("Event(interprocess=True): npu events stay in one process")
+        return super().__new__(cls, "npu", enable_timing=enable_timing, blocking=blocking)
+
+    def record(self, stream: torch.Stream | None = None) -> None:
+        super().record(current_stream() if stream is None else _checked(stream))
+
+    def wait(self, stream: torch.Stream | None = None) -> None:
+        super().wait(current_stream() if stream is None else _checked(stream))
+
+    def __repr__(self) -> str:
+        return f"<torch.npu.Event {self.event_id:#x}>"
+
+
+class StreamContext:
+    """A context that selects a stream and its device. None does nothing."""
+
+    def __init__(self, stream: torch.Stream | None) -> None:
+        self.stream = stream if stream is None else _checked(stream)
+        self._displaced: list[tuple[Stream, Stream]] = []
+
+    def __enter__(self) -> None:
+        if self.stream is not None:
+            self._displaced.append((current_stream(self.stream.device), current_stream()))
+            set_stream(self.stream)
+
+    def __exit__(self, *exception: Any) -> None:
+        if self.stream is not None:
+            for displaced in self._displaced.pop():
+                set_stream(displaced)
+
+
+def stream(stream: torch.Stream | None) -> contextlib.AbstractContextManager[None]:
+    return StreamContext(stream)
+
+
+def set_stream(stream: torch.Stream | None) -> None:
+    """Selects a stream, and its device, for the calling thread."""
+    if stream is not None:
+        core.set_stream(_checked(stream))
+        core.set_device(stream.device_index)
+
+
+def current_stream(device: Device = None) -> Stream:
+    index = index_of(device)
+    return Stream(stream_id=core.current_stream_id(index), device_index=index, device_type=_NPU)
+
+
+def default_stream(device: Device = None) -> Stream:
+    return Stream(stream_id=0, device_index=index_of(device), device_type=_NPU)
+
+
+def is_current_stream_capturing() -> bool:
+    return False
+
+
+def _set_stream_by_id(stream_id: int, device_index: int, device_type: int) -> None:
+    set_stream(Stream(stream_id=stream_id, device_index=device_index, device_type=device_type))
+
+
+def _checked(stream: torch.Stream) -> torch.Stream:
+    if not isinstance(stream, torch.Stream) or stream.device_type != _NPU:
+        raise TypeError(f"Expected an npu stream, but got {stream!r}")
+    return stream

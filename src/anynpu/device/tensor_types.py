@@ -1,0 +1,36 @@
+"""The legacy tensor types, such as `torch.npu.FloatTensor`."""
+
+from typing import Any
+
+import torch
+
+from anynpu.device.devices import Device, index_of
+
+
+class _TensorType(type):
+    dtype: torch.dtype
+    _on_host: Any
+
+    def __call__(cls, *size_or_data: Any, device: Device = None) -> torch.Tensor:
+        return cls._on_host(*size_or_data).to(torch.device("npu", index_of(device)))
+
+    def __instancecheck__(cls, value: object) -> bool:
+        return isinstance(value, torch.Tensor) and value.type() == cls.__name__
+
+
+def _like(on_host: Any) -> _TensorType:
+    # `Tensor.type` reads the device and dtype from a type's name.
+    members = {"dtype": on_host.dtype, "_on_host": on_host}
+    return _TensorType(f"torch.npu.{on_host.__name__}", (), members)
+
+
+BFloat16Tensor = _like(torch.BFloat16Tensor)  # type: ignore[attr-defined]
+BoolTensor = _like(torch.BoolTensor)
+ByteTensor = _like(torch.ByteTensor)
+CharTensor = _like(torch.CharTensor)
+DoubleTensor = _like(torch.DoubleTensor)
+FloatTensor = _like(torch.FloatTensor)
+HalfTensor = _like(torch.HalfTensor)  # type: ignore[attr-defined]
+IntTensor = _like(torch.IntTensor)
+LongTensor = _like(torch.LongTensor)
+ShortTensor = _like(torch.ShortTensor)

@@ -1,0 +1,50 @@
+"""What Python asks of an engine. native/csrc/engines/engine.h is the other half."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+
+import torch
+
+from anynpu.native import core
+
+
+@dataclass(frozen=True)
+class Hardware:
+    name: str
+    total_memory: int
+    processors: int
+    l2_cache_size: int
+
+
+class Engine(ABC):
+    """Every `index` is that of a logical npu device."""
+
+    name: str
+    # Whether Inductor's kernels take their seeds from a tensor that an npu operator can make.
+    # Otherwise compiled code borrows the engine's default generator.
+    seeds_from_npu: bool
+
+    @abstractmethod
+    def hardware_count(self) -> int:
+        """How many devices of its own the engine has. Initialises none."""
+
+    @abstractmethod
+    def initialize(self) -> None: ...
+
+    @abstractmethod
+    def device(self, index: int) -> torch.device:
+        """The engine's device on which a logical device lives."""
+
+    @abstractmethod
+    def describe(self, index: int) -> Hardware: ...
+
+    @abstractmethod
+    def utilization(self, index: int) -> int:
+        """How busy the hardware has been lately, in percent."""
+
+    @abstractmethod
+    def set_memory_fraction(self, index: int, fraction: float) -> None: ...
+
+    def identity(self) -> str:
+        """Differs whenever code that was compiled for a logical device would."""
+        return ",".join(str(self.device(index)) for index in range(core.device_count()))

@@ -1,0 +1,37 @@
+"""The `cpu` engine."""
+
+import os
+
+import torch
+
+from anynpu.engines.contract import Engine, Hardware
+from anynpu.native import core
+
+
+class CpuEngine(Engine):
+    name = "cpu"
+    seeds_from_npu = True
+
+    def hardware_count(self) -> int:
+        return 1
+
+    def initialize(self) -> None:
+        pass
+
+    def device(self, index: int) -> torch.device:
+        return torch.device("cpu")
+
+    def describe(self, index: int) -> Hardware:
+        processor = torch.cpu.get_capabilities()
+        return Hardware(
+            name=processor.get("cpu_name") or "CPU",
+            total_memory=core.cpu_total_memory(),
+            processors=len(os.sched_getaffinity(0)),
+            l2_cache_size=processor.get("l2_cache_size", 0),
+        )
+
+    def utilization(self, index: int) -> int:
+        return min(100, round(100 * os.getloadavg()[0] / (os.cpu_count() or 1)))
+
+    def set_memory_fraction(self, index: int, fraction: float) -> None:
+        core.set_cpu_memory_fraction(index, fraction)

@@ -1,0 +1,49 @@
+"""The `cuda` engine."""
+
+import ctypes
+
+import torch
+
+from anynpu.engines.contract import Engine, Hardware
+from anynpu.native import core
+
+
+def why_unusable() -> str | None:
+    """What keeps PyTorch from using a GPU, if anything. Unlike `is_available`, it spoils no fork."""
+    if torch.version.cuda is None:
+        return f"PyTorch {torch.__version__} was built without CUDA"
+    try:
+        driver = ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        return "there is no NVIDIA driver"
+    supported = ctypes.c_int()
+    driver.cuDriverGetVersion(ctypes.byref(supported))  # needs no cuInit
+    if supported.value // 1000 < int(torch.version.cuda.split(".")[0]):
+        return f"the NVIDIA driver is too old for this PyTorch's CUDA {torch.version.cuda}"
+    if torch.cuda.device_count() == 0:
+        return "no GPU is visible"
+    return None
+
+
+class CudaEngine(Engine):
+    name = "cuda"
+    seeds_from_npu = False
+
+    def hardware_count(self) -> int:
+        return torch.cuda.device_count()
+
+    def initialize(self) -> None:
+        torch.cuda.init()
+
+    def device(self, index: int) -> torch.device:
+        return torch.device("cuda", core.hardware_index(index))
+
+    def describe(self, index: int) -> Hardware:
+        gpu = torch.cuda.get_device_properties(self.device(index))
+        return Hardware(gpu.name, gpu.total_memory, gpu.multi_processor_count, gpu.L2_cache_size)
+
+    def utilization(self, index: int) -> int:
+        return torch.cuda.utilization(self.device(index))
+
+    def set_memory_fraction(self, index: int, fraction: float) -> None:
+        torch.cuda.set_per_process_memory_fraction(fraction, self.device(index))

@@ -1,0 +1,1 @@
+"""The C++ core, its public headers and its build."""

@@ -1,0 +1,172 @@
+"""Builds the C++ core against the installed PyTorch, once, into a cache shared by processes."""
+
+import fcntl
+import hashlib
+import os
+import shlex
+import shutil
+import subprocess
+import sys
+import sysconfig
+import time
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+SOURCE_ROOT = Path(__file__).parent / "csrc"
+CORE_LIBRARY = "libtorch_npu.so"
+PYTHON_MODULE = "_core.so"
+
+_TORCH_ROOT = Path(torch.__file__).parent
+_COMPILE_FLAGS = ("-std=c++20", "-O2", "-DNDEBUG", "-fPIC", "-fvisibility=hidden")
+# Each compiler process takes about a gigabyte.
+_MAX_JOBS = 8
+
+
+class BuildError(RuntimeError):
+    """The native core could not be built."""
+
+
+@dataclass(frozen=True)
+class Compiler:
+    """The C++ compiler: the command in `CXX`, or `c++`."""
+
+    command: tuple[str, ...]
+
+    @classmethod
+    def find(cls) -> "Compiler":
+        name, *arguments = shlex.split(os.environ.get("CXX", "")) or ["c++"]
+        path = shutil.which(name)
+        if path is None:
+            raise BuildError(
+                f"anynpu builds its core on first use, but the C++ compiler {name!r} was not "
+                "found. Install g++ 11 or later, or set CXX to a compiler that supports C++20."
+            )
+        return cls((os.path.abspath(path), *arguments))
+
+    def fingerprint(self) -> str:
+        """Changes when the compiler does, and costs no subprocess."""
+        status = os.stat(self.command[0])
+        return f"{self.command} {status.st_size} {status.st_mtime_ns}"
+
+    def run(self, *arguments: str | Path, folder: Path | None = None) -> str:
+        command = [*self.command, *map(str, arguments)]
+        done = subprocess.run(
+            command, cwd=folder, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, errors="replace"
+        )
+        if done.returncode:
+            raise BuildError(
+                f"The C++ compiler failed while building anynpu's core.\n"
+                f"$ {shlex.join(command)}\n{done.stdout}"
+            )
+        return done.stdout
+
+
+def build_folder(cache: Path, compiler: Compiler) -> Path:
+    """Where the build for this PyTorch, Python, compiler and source is kept."""
+    abi = sysconfig.get_config_var("SOABI")
+    identity = (torch.__version__, torch.version.git_version, abi, compiler.fingerprint())
+    digest = hashlib.sha256(repr(identity).encode())
+    for path in [Path(__file__), *sorted(SOURCE_ROOT.rglob("*.*"))]:
+        digest.update(path.read_bytes())
+    return (
+        cache
+        / f"torch-{torch.__version__}-{sys.implementation.cache_tag}-{digest.hexdigest()[:16]}"
+    )
+
+
+def ensure_built(cache: Path) -> Path:
+    """Returns the folder that holds the two libraries, building them if need be.
+
+    The folder appears by a rename, so it is whole or absent. The kernel drops the lock when its
+    holder dies, so a killed build blocks nobody.
+    """
+    compiler = Compiler.find()
+    folder = build_folder(cache, compiler)
+    if folder.exists():
+        return folder
+    try:
+        cache.mkdir(parents=True, exist_ok=True)
+        lock = open(f"{folder}.lock", "w")  # noqa: SIM115
+    except OSError as error:
+        raise BuildError(
+            f"anynpu cannot write its build to {cache} ({error.strerror}). "
+            "Set ANYNPU_CACHE_DIR to a folder that it can write."
+        ) from None
+    with lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            _report("waiting for another process to build the native core\n")
+            fcntl.flock(lock, fcntl.LOCK_EX)
+        if not folder.exists():
+            _build(folder, compiler)
+    return folder
+
+
+def _build(folder: Path, compiler: Compiler) -> None:
+    # A killed build's compilers may still be writing, so every attempt has a folder of its own.
+    for abandoned in folder.parent.glob(f"{folder.name}.partial-*"):
+        shutil.rmtree(abandoned, ignore_errors=True)
+    work = Path(f"{folder}.partial-{os.getpid()}")
+    (work / "lib").mkdir(parents=True)
+    started = time.monotonic()
+    _report(f"building the native core for PyTorch {torch.__version__}, once ")
+    try:
+        objects = _compile(work, compiler)
+        _link(work / "lib", objects, compiler)
+        (work / "lib").rename(folder)
+        sys.stderr.write(f" {time.monotonic() - started:.0f} s")
+    finally:
+        sys.stderr.write("\n")
+        shutil.rmtree(work, ignore_errors=True)
+
+
+def _compile(work: Path, compiler: Compiler) -> dict[str, Path]:
+    """Compiles each folder of sources as one unit: parsing PyTorch's headers is most of the time."""
+    units: dict[str, list[Path]] = {}
+    for source in sorted(SOURCE_ROOT.rglob("*.cpp")):
+        units.setdefault(source.relative_to(SOURCE_ROOT).parts[0], []).append(source)
+    flags = [
+        *_COMPILE_FLAGS,
+        f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}",
+        *("-I", SOURCE_ROOT),
+        *("-isystem", _TORCH_ROOT / "include"),
+        *("-isystem", sysconfig.get_path("include")),
+    ]
+
+    def compile_unit(name: str) -> Path:
+        unit = work / f"{name}.cpp"
+        includes = (f'#include "{path.relative_to(SOURCE_ROOT)}"\n' for path in units[name])
+        unit.write_text("".join(includes))
+        compiler.run(*flags, "-c", unit.name, folder=work)  # a relative name suits ccache
+        sys.stderr.write(".")
+        sys.stderr.flush()
+        return unit.with_suffix(".o")
+
+    # Longest first, by size, so that the last one to start is short.
+    names = sorted(units, key=lambda name: -sum(path.stat().st_size for path in units[name]))
+    with ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), _MAX_JOBS)) as pool:
+        return dict(zip(names, pool.map(compile_unit, names), strict=True))
+
+
+def _link(folder: Path, objects: dict[str, Path], compiler: Compiler) -> None:
+    torch_libraries = ("-L", _TORCH_ROOT / "lib", "-lc10", "-ltorch_cpu")
+    binding = objects.pop("python")
+    compiler.run(
+        *("-shared", "-o", folder / CORE_LIBRARY, f"-Wl,-soname,{CORE_LIBRARY}"),
+        *objects.values(),
+        *torch_libraries,
+        "-Wl,--no-undefined",
+    )
+    compiler.run(
+        *("-shared", "-o", folder / PYTHON_MODULE, binding, folder / CORE_LIBRARY),
+        *torch_libraries,
+        *("-ltorch_python", "-Wl,-rpath,$ORIGIN"),
+    )
+
+
+def _report(message: str) -> None:
+    print(f"anynpu: {message}", end="", file=sys.stderr, flush=True)

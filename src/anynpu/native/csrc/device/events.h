@@ -1,0 +1,35 @@
+#pragma once
+
+#include "device/streams.h"
+
+namespace anynpu {
+
+// A point in a stream. PyTorch makes one on the first record, so it always has a mark.
+class Event {
+ public:
+  Event(bool timing, Stream& stream) : timing_(timing) { record(stream); }
+
+  void record(Stream& stream);
+  void block(Stream& stream) const;
+  bool query() const;
+  void synchronize() const;
+  double milliseconds_until(const Event& end) const;
+
+ private:
+  // A wait refers to the record before it, even if the event is recorded again while both are
+  // still queued.
+  struct Mark {
+    std::unique_ptr<EngineEvent> engine_event;
+    std::shared_ptr<Gate> reached;  // null if it went straight to the engine
+
+    bool is_queued() const { return reached && !reached->is_open(); }
+  };
+
+  const bool timing_;
+  std::shared_ptr<Mark> mark_;
+};
+
+// Makes later work on `waiter` follow the work that `stream` has now.
+ANYNPU_API void wait_for_stream(Stream& waiter, Stream& stream);
+
+}  // namespace anynpu

@@ -1,0 +1,232 @@
+#include "device/memory.h"
+
+#include <ATen/Context.h>
+#include <ATen/core/CachingHostAllocator.h>
+#include <ATen/core/Tensor.h>
+
+namespace anynpu {
+namespace {
+
+// Counts the live storages of a logical device whose engine cannot tell it from its neighbours.
+struct Ledger {
+  std::mutex mutex;
+  c10::CachingAllocator::Stat count;
+  c10::CachingAllocator::Stat bytes;
+
+  void apply(void (c10::CachingAllocator::Stat::*reset)()) {
+    std::lock_guard lock(mutex);
+    (count.*reset)();
+    (bytes.*reset)();
+  }
+};
+
+Ledger* ledger_of(c10::DeviceIndex index) {
+  static const auto& ledgers = *[] {
+    auto* all = new std::array<Ledger*, kMaxDevices>{};
+    for (int i = 0; i < device_count(); ++i) {
+      if (!engine().memory().separates_logical_devices() && shares_hardware(i)) {
+        (*all)[i] = new Ledger;
+      }
+    }
+    return all;
+  }();
+  return ledgers[index];
+}
+
+struct Backing {
+  c10::Storage storage;
+  Ledger* ledger;
+  size_t counted_bytes;
+
+  Backing(c10::Storage backing, c10::DeviceIndex index)
+      : storage(std::move(backing)),
+        ledger(ledger_of(index)),
+        counted_bytes((storage.nbytes() + 511) / 512 * 512) {
+    if (!ledger || !counted_bytes) return;
+    std::lock_guard lock(ledger->mutex);
+    ledger->count.increase(1);
+    ledger->bytes.increase(counted_bytes);
+  }
+
+  ~Backing() {
+    if (!ledger || !counted_bytes || is_in_bad_fork()) return;
+    std::lock_guard lock(ledger->mutex);
+    ledger->count.decrease(1);
+    ledger->bytes.decrease(counted_bytes);
+  }
+
+  static void release(void* backing) { delete static_cast<Backing*>(backing); }
+  static Backing* of(const c10::DataPtr& memory) { return memory.cast_context<Backing>(&release); }
+};
+
+c10::DataPtr own(c10::Storage backing, c10::DeviceIndex index) {
+  void* data = const_cast<void*>(backing.data());
+  return {data, new Backing(std::move(backing), index), &Backing::release, {kNpu, index}};
+}
+
+c10::DataPtr allocate_on(c10::DeviceIndex index, size_t bytes) {
+  Stream& stream = current_stream(index);
+  EnteredStream entered(stream);
+  return own(c10::Storage({}, bytes, engine().memory().allocator(), /*resizable=*/true),
+             stream.where.npu);
+}
+
+at::Tensor as_bytes(c10::Storage storage, size_t count) {
+  auto tensor = at::detail::make_tensor<c10::TensorImpl>(
+      std::move(storage), c10::DispatchKeySet(c10::DispatchKey::PrivateUse1),
+      caffe2::TypeMeta::Make<uint8_t>());
+  tensor.unsafeGetTensorImpl()->set_sizes_contiguous({int64_t(count)});
+  return tensor;
+}
+
+// Goes through the dispatcher so that it is ordered, queued or captured like any other copy.
+void copy_bytes(c10::Storage to, c10::Storage from, size_t count) {
+  c10::impl::ExcludeDispatchKeyGuard untraced(c10::python_ks);
+  as_bytes(std::move(to), count).copy_(as_bytes(std::move(from), count));
+}
+
+class NpuAllocator final : public c10::DeviceAllocator {
+ public:
+  c10::DataPtr allocate(size_t bytes) override { return allocate_on(-1, bytes); }
+
+  // Lets PyTorch wrap it for copy-on-write.
+  bool is_simple_data_ptr(const c10::DataPtr& memory) const override { return Backing::of(memory); }
+
+  void copy_data(void* to, const void* from, size_t bytes) const override {
+    auto view = [&](const void* data) {
+      return c10::Storage({}, bytes, {const_cast<void*>(data), {kNpu, current_device()}});
+    };
+    // Neither side is owned here, so the copy cannot be left in a backlog.
+    current_stream(-1).flush();
+    copy_bytes(view(to), view(from), bytes);
+  }
+
+  bool initialized() override { return is_initialized(); }
+
+  void emptyCache(c10::MempoolId_t) override {
+    if (is_initialized()) engine().memory().empty_cache();
+  }
+
+  void recordStream(const c10::DataPtr& memory, c10::Stream stream) override {
+    Stream& user = stream_of(stream);
+    if (Backing* backing = Backing::of(memory)) {
+      engine().memory().record_stream(backing->storage.data_ptr(), user.engine_stream);
+    }
+  }
+
+  c10::CachingDeviceAllocator::DeviceStats getDeviceStats(c10::DeviceIndex index) override {
+    Placement where = placement(index);
+    auto stats = engine().memory().stats(where);
+    if (Ledger* ledger = ledger_of(where.npu)) {
+      std::lock_guard lock(ledger->mutex);
+      stats.allocation[0] = ledger->count;
+      stats.allocated_bytes[0] = ledger->bytes;
+    }
+    return stats;
+  }
+
+  void resetAccumulatedStats(c10::DeviceIndex index) override {
+    Placement where = placement(index);
+    engine().memory().reset_accumulated_stats(where);
+    if (Ledger* ledger = ledger_of(where.npu)) {
+      ledger->apply(&c10::CachingAllocator::Stat::reset_accumulated);
+    }
+  }
+
+  void resetPeakStats(c10::DeviceIndex index) override {
+    Placement where = placement(index);
+    engine().memory().reset_peak_stats(where);
+    if (Ledger* ledger = ledger_of(where.npu)) {
+      ledger->apply(&c10::CachingAllocator::Stat::reset_peak);
+    }
+  }
+
+  std::pair<size_t, size_t> getMemoryInfo(c10::DeviceIndex index) override {
+    return engine().memory().free_and_total(placement(index));
+  }
+};
+
+class PinnedAllocator final : public at::HostAllocator {
+ public:
+  c10::DataPtr allocate(size_t bytes) override {
+    initialize();
+    return engine().memory().allocate_pinned(bytes);
+  }
+  void copy_data(void* to, const void* from, size_t bytes) const override {
+    default_copy_data(to, from, bytes);
+  }
+  // The engine's copy kernel records its own use of a pinned block.
+  bool record_event(void*, void*, c10::Stream) override { return false; }
+  void empty_cache() override {
+    if (is_initialized()) engine().memory().empty_pinned_cache();
+  }
+  at::HostStats get_stats() override {
+    TORCH_CHECK_NOT_IMPLEMENTED(false, "anynpu keeps no statistics of pinned memory");
+  }
+  void reset_accumulated_stats() override {}
+  void reset_peak_stats() override {}
+};
+
+PinnedAllocator& pinned = *new PinnedAllocator;
+
+}  // namespace
+
+c10::Storage borrow_storage(const c10::Storage& storage, c10::Device device) {
+  c10::DataPtr borrowed(
+      storage.data_ptr().get(), new c10::Storage(storage),
+      [](void* owner) { delete static_cast<c10::Storage*>(owner); }, device);
+  return c10::Storage({}, storage.nbytes(), std::move(borrowed), engine().memory().allocator(),
+                      storage.resizable());
+}
+
+c10::Storage engine_storage(const c10::Storage& storage) {
+  const c10::DataPtr& memory = storage.data_ptr();
+  Backing* backing = Backing::of(memory);
+  if (C10_LIKELY(backing && backing->storage.nbytes() == storage.nbytes() &&
+                 backing->storage.resizable() == storage.resizable())) {
+    return backing->storage;
+  }
+  return borrow_storage(storage, placement(memory.device().index()).device);
+}
+
+c10::Storage npu_storage(c10::Storage backing, c10::DeviceIndex index) {
+  size_t bytes = backing.nbytes();
+  bool resizable = backing.resizable();
+  return c10::Storage({}, bytes, own(std::move(backing), index), &npu_allocator(), resizable);
+}
+
+void rebind(const c10::Storage& storage, c10::Storage backing) {
+  storage.set_nbytes(backing.nbytes());
+  storage.set_data_ptr_noswap(own(std::move(backing), storage.device().index()));
+}
+
+void resize_storage(const c10::Storage& storage, size_t bytes) {
+  TORCH_CHECK(storage.resizable(), "Trying to resize storage that is not resizable");
+  c10::Storage resized({}, bytes, allocate_on(storage.device().index(), bytes), &npu_allocator(),
+                       /*resizable=*/true);
+  if (size_t kept = std::min(bytes, storage.nbytes())) copy_bytes(resized, storage, kept);
+  rebind(storage, engine_storage(resized));
+}
+
+c10::DeviceAllocator& npu_allocator() {
+  static auto* allocator = new NpuAllocator;
+  return *allocator;
+}
+
+c10::Allocator& pinned_allocator() {
+  return pinned;
+}
+
+bool is_pinned(const void* data) {
+  if (is_in_bad_fork()) return false;
+  // Factories take pinned memory from CUDA wherever there is a GPU, whatever the engine.
+  return (is_initialized() && engine().memory().is_pinned(data)) ||
+         at::globalContext().isPinnedPtr(data, c10::kCUDA);
+}
+
+void register_allocators() {
+  c10::SetAllocator(kNpu, &npu_allocator());
+  at::setHostAllocator(kNpu, &pinned);
+}
+
+}  // namespace anynpu

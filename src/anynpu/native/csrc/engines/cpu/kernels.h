@@ -1,0 +1,7 @@
+#pragma once
+
+namespace anynpu::cpu {
+
+void register_kernels();
+
+}  // namespace anynpu::cpu

@@ -1,0 +1,140 @@
+#include "engines/cpu/memory.h"
+
+#include <c10/core/CPUAllocator.h>
+#include <c10/core/impl/alloc_cpu.h>
+
+#include <fstream>
+
+#include "engines/cpu/pool.h"
+
+namespace anynpu::cpu {
+namespace {
+
+thread_local c10::DeviceIndex entered_pool = -1;
+
+// Leaked on purpose: tensors outlive static destructors.
+std::vector<Pool*>& pools = *new std::vector<Pool*>;
+
+class Ranges {
+ public:
+  void add(const void* start, size_t bytes) {
+    std::lock_guard lock(mutex_);
+    sizes_[uintptr_t(start)] = bytes;
+  }
+  void remove(const void* start) {
+    std::lock_guard lock(mutex_);
+    sizes_.erase(uintptr_t(start));
+  }
+  bool contains(const void* address) {
+    std::lock_guard lock(mutex_);
+    auto after = sizes_.upper_bound(uintptr_t(address));
+    if (after == sizes_.begin()) return false;
+    auto [start, bytes] = *std::prev(after);
+    return uintptr_t(address) < start + bytes;
+  }
+
+ private:
+  std::mutex mutex_;
+  std::map<uintptr_t, size_t> sizes_;
+};
+
+Ranges& pinned_ranges = *new Ranges;
+
+class RoutingAllocator final : public c10::Allocator {
+ public:
+  c10::Allocator* host = nullptr;
+
+  c10::DataPtr allocate(size_t bytes) override {
+    if (entered_pool < 0 || bytes == 0) return host->allocate(bytes);
+    void* data = pools[entered_pool]->allocate(bytes);
+    return {data, data, &Pool::release, c10::Device(c10::kCPU)};
+  }
+
+  // oneDNN keeps only the pointer, and frees it through this one function.
+  c10::DeleterFnPtr raw_deleter() const override;
+
+  void copy_data(void* to, const void* from, size_t bytes) const override {
+    default_copy_data(to, from, bytes);
+  }
+};
+
+RoutingAllocator& routing_allocator = *new RoutingAllocator;
+
+c10::DeleterFnPtr RoutingAllocator::raw_deleter() const {
+  return [](void* data) {
+    Pool::owns(data) ? Pool::release(data) : routing_allocator.host->raw_deallocate(data);
+  };
+}
+
+size_t available_memory() {
+  std::ifstream meminfo("/proc/meminfo");
+  std::string word;
+  size_t kilobytes = 0;
+  while (meminfo >> word && word != "MemAvailable:") {
+  }
+  meminfo >> kilobytes;
+  return kilobytes * 1024;
+}
+
+class CpuMemory final : public EngineMemory {
+ public:
+  c10::Allocator* allocator() override { return &routing_allocator; }
+
+  // Work has either finished, or is queued and owns its tensors.
+  void record_stream(const c10::DataPtr&, c10::Stream) override {}
+
+  void empty_cache() override {
+    for (Pool* pool : pools) pool->empty_cache();
+  }
+  bool separates_logical_devices() const override { return true; }
+  c10::CachingDeviceAllocator::DeviceStats stats(Placement where) override {
+    return pools[where.npu]->stats();
+  }
+  void reset_peak_stats(Placement where) override { pools[where.npu]->reset_peak_stats(); }
+  void reset_accumulated_stats(Placement where) override {
+    pools[where.npu]->reset_accumulated_stats();
+  }
+
+  std::pair<size_t, size_t> free_and_total(Placement where) override {
+    // The system counts a block only once it is written, so take the lower of the two views.
+    size_t total = total_memory();
+    size_t reserved = std::min<size_t>(total, stats(where).reserved_bytes[0].current);
+    return {std::min(available_memory(), total - reserved), total};
+  }
+
+  c10::DataPtr allocate_pinned(size_t bytes) override {
+    bytes = std::max<size_t>(bytes, 1);
+    void* data = c10::alloc_cpu(bytes);
+    pinned_ranges.add(data, bytes);
+    auto release = [](void* data) {
+      pinned_ranges.remove(data);
+      c10::free_cpu(data);
+    };
+    return {data, data, release, c10::Device(c10::kCPU)};
+  }
+  bool is_pinned(const void* data) override { return pinned_ranges.contains(data); }
+  void empty_pinned_cache() override {}
+};
+
+}  // namespace
+
+void install_allocator(int device_count) {
+  for (int npu = 0; npu < device_count; ++npu) pools.push_back(new Pool(npu));
+  routing_allocator.host = c10::GetCPUAllocator();
+  c10::SetCPUAllocator(&routing_allocator, /*priority=*/UINT8_MAX);
+}
+
+c10::DeviceIndex exchange_pool(c10::DeviceIndex npu) {
+  return std::exchange(entered_pool, npu);
+}
+
+EngineMemory& memory() {
+  static auto* memory = new CpuMemory;
+  return *memory;
+}
+
+void set_memory_fraction(c10::DeviceIndex npu, double fraction) {
+  pools.at(npu)->set_limit(total_memory() * fraction);
+}
+
+}  // namespace anynpu::cpu

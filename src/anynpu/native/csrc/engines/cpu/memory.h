@@ -1,0 +1,19 @@
+#pragma once
+
+#include "engines/engine.h"
+
+namespace anynpu::cpu {
+
+// Replaces PyTorch's CPU allocator with one that serves a logical device's pool while the calling
+// thread has entered that device, and otherwise passes every request on.
+void install_allocator(int device_count);
+
+// Selects the pool for the calling thread (-1 for none) and returns the previous choice.
+c10::DeviceIndex exchange_pool(c10::DeviceIndex npu);
+
+EngineMemory& memory();
+
+// Caps a logical device's live bytes at a share of the machine's memory.
+ANYNPU_API void set_memory_fraction(c10::DeviceIndex npu, double fraction);
+
+}  // namespace anynpu::cpu

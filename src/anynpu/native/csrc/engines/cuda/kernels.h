@@ -1,0 +1,7 @@
+#pragma once
+
+namespace anynpu::cuda {
+
+void register_kernels();
+
+}  // namespace anynpu::cuda

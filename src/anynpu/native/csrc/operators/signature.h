@@ -1,0 +1,59 @@
+#pragma once
+
+#include <ATen/core/dispatch/Dispatcher.h>
+
+namespace anynpu {
+
+// What forwarding needs to know about an operator, read from its schema once.
+struct Signature {
+  explicit Signature(const c10::OperatorHandle& op);
+
+  struct Argument {
+    bool written = false;
+    // A card takes it from the host, like the indices of `index`.
+    bool may_be_on_host = false;
+  };
+
+  std::vector<Argument> arguments;
+  // For each result, the position of the argument that it is, or -1 for a new value.
+  std::vector<int> returned_arguments;
+  int device = -1;
+  int generator = -1;
+  // It takes no generator but draws from the default one, unless argument `dropout` is 0.
+  bool draws_by_default = false;
+  int dropout = -1;
+  // Each element of its lists may be on a device of its own.
+  bool is_foreach = false;
+};
+
+bool returns_view(const c10::FunctionSchema& schema);
+bool takes_device(const c10::FunctionSchema& schema);
+
+// Calls `visit` on each tensor in `value`.
+template <class Visit>
+void for_each_tensor(const c10::IValue& value, Visit&& visit) {
+  if (value.isTensor()) {
+    visit(value.toTensor());
+  } else if (value.isTensorList() || value.isOptionalTensorList()) {
+    for (const c10::IValue& item : value.toListRef()) {
+      if (item.isTensor()) visit(item.toTensor());
+    }
+  }
+}
+
+// Replaces each tensor in `value` with `change(tensor)`. A list is copied: it is the caller's.
+template <class Change>
+void replace_tensors(c10::IValue& value, Change&& change) {
+  if (value.isTensor()) {
+    value = change(std::move(value).toTensor());
+  } else if (value.isTensorList() || value.isOptionalTensorList()) {
+    c10::impl::GenericList changed(value.toList().elementType());
+    changed.reserve(value.toListRef().size());
+    for (const c10::IValue& item : value.toListRef()) {
+      changed.push_back(item.isTensor() ? c10::IValue(change(at::Tensor(item.toTensor()))) : item);
+    }
+    value = std::move(changed);
+  }
+}
+
+}  // namespace anynpu

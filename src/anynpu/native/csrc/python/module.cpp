@@ -1,0 +1,172 @@
+// The Python face of the core. Only this library links against Python.
+#include <torch/csrc/Exceptions.h>
+#include <torch/csrc/autograd/python_variable.h>
+#include <torch/csrc/utils/pybind.h>
+
+#include "backend.h"
+#include "device/random.h"
+#include "device/task.h"
+#include "engines/cpu/memory.h"
+#include "engines/cpu/pool.h"
+
+namespace anynpu::python {
+namespace {
+
+namespace py = pybind11;
+using at::Tensor;
+
+void without_gil(const std::function<void()>& wait) {
+  if (!PyGILState_Check()) return wait();
+  py::gil_scoped_release released;
+  wait();
+}
+
+// A Python object that a stream's backlog may drop on any thread.
+std::shared_ptr<py::object> shared(py::object object) {
+  return {new py::object(std::move(object)), [](py::object* held) {
+            py::gil_scoped_acquire gil;
+            delete held;
+          }};
+}
+
+py::list copy_of(const py::object& sequence) {
+  PyObject* list = PySequence_List(sequence.ptr());
+  if (!list) throw py::error_already_set();
+  return py::reinterpret_steal<py::list>(list);
+}
+
+// Moves the tensors out of `values`, which keeps everything else and an Ellipsis for each tensor.
+Tensors take_tensors(py::list& values) {
+  Tensors tensors;
+  tensors.reserve(values.size());
+  for (size_t i = 0; i < values.size(); ++i) {
+    PyObject* value = PyList_GET_ITEM(values.ptr(), i);
+    if (!THPVariable_Check(value)) continue;
+    tensors.push_back(THPVariable_Unpack(value));
+    values[i] = py::ellipsis();
+  }
+  return tensors;
+}
+
+// The reverse, into a new list.
+py::list with_tensors(const py::object& values, Tensors tensors) {
+  py::list filled = copy_of(values);
+  auto next = tensors.begin();
+  for (size_t i = 0; i < filled.size(); ++i) {
+    if (PyList_GET_ITEM(filled.ptr(), i) != Py_Ellipsis) continue;
+    filled[i] = py::reinterpret_steal<py::object>(THPVariable_Wrap(std::exchange(*next++, {})));
+  }
+  return filled;
+}
+
+// A Task whose inputs and outputs are lists of any Python values. Positions and output devices
+// count only the tensors among them.
+struct PythonTask {
+  py::object run;
+  c10::DeviceIndex device;
+  std::vector<size_t> writes;
+  std::vector<c10::DeviceIndex> output_devices;
+  py::object allocate_outputs;
+  Randomness randomness;
+
+  py::list submit(py::list inputs) const {
+    py::list others = copy_of(inputs);
+    Task task{device, take_tensors(others), writes, nullptr, output_devices, nullptr, randomness};
+    // The caller gives up its references, so that the task can free each input after its last use.
+    PyList_SetSlice(inputs.ptr(), 0, inputs.size(), nullptr);
+
+    auto computed = shared(py::none());
+    task.run = [run = shared(run), others = shared(others), computed](Tensors tensors) {
+      py::gil_scoped_acquire gil;
+      py::list outputs = copy_of((*run)(with_tensors(*others, std::move(tensors))));
+      *computed = outputs;
+      return take_tensors(outputs);
+    };
+    py::object promised;
+    if (!allocate_outputs.is_none() && current_stream(device).defers()) {
+      task.allocate_outputs = [&, tensors = task.inputs]() -> std::optional<Tensors> {
+        py::object answer = allocate_outputs(with_tensors(others, tensors));
+        if (answer.is_none()) return std::nullopt;
+        py::list outputs = copy_of(answer);
+        promised = outputs;
+        return take_tensors(outputs);
+      };
+    }
+    Tensors outputs = anynpu::submit(std::move(task));
+    return with_tensors(promised ? promised : *computed, std::move(outputs));
+  }
+};
+
+// Calls an npu function from inside a task: engine tensors go in and come out.
+py::list call_on_npu(const py::object& function, py::list arguments,
+                     const std::vector<c10::DeviceIndex>& devices) {
+  Tensors tensors = take_tensors(arguments);
+  TORCH_CHECK(tensors.size() == devices.size(), "call_on_npu needs a device for each tensor");
+  Crossing crossing;
+  for (size_t i = 0; i < tensors.size(); ++i) {
+    if (devices[i] != kOnHost) tensors[i] = crossing.result(std::move(tensors[i]), devices[i]);
+  }
+  py::list results = copy_of(function(with_tensors(arguments, std::move(tensors))));
+  Tensors outputs = take_tensors(results);
+  for (Tensor& output : outputs) output = crossing.read(output);
+  return with_tensors(results, std::move(outputs));
+}
+
+}  // namespace
+
+PYBIND11_MODULE(_core, module) {
+  run_blocking = &without_gil;
+  py::register_local_exception_translator(
+      [](std::exception_ptr error) { torch::translate_exception_to_python(error); });
+
+  module.def("register_backend", [](std::string engine, int devices, int hardware, double timeout) {
+    register_backend({std::move(engine), devices, hardware, timeout});
+  });
+
+  module.def("initialize", &initialize);
+  module.def("is_initialized", &is_initialized);
+  module.def("is_in_bad_fork", &is_in_bad_fork);
+  module.def("device_count", &device_count);
+  module.def("current_device", &current_device);
+  module.def("checked_index", [](int64_t index) { return checked_index(index); });
+  module.def("set_device", &set_device);
+  module.def("hardware_index", &hardware_index);
+  module.def("synchronize", &synchronize_device);
+  module.def("default_generator", &default_generator);
+
+  module.def("current_stream_id", [](c10::DeviceIndex index) { return current_stream(index).id; });
+  module.def("set_stream", [](c10::Stream stream) { set_current_stream(stream_of(stream)); });
+  module.def("stream_handle", [](c10::Stream stream) { return uintptr_t(&stream_of(stream)); });
+  module.def("is_high_priority",
+             [](c10::Stream stream) { return stream_of(stream).high_priority; });
+
+  module.def("set_cpu_memory_fraction", &cpu::set_memory_fraction);
+  module.def("cpu_total_memory", &cpu::total_memory);
+  module.def("empty_pinned_cache", [] {
+    if (is_initialized()) engine().memory().empty_pinned_cache();
+  });
+
+  py::class_<Gate, std::shared_ptr<Gate>>(module, "Gate")
+      .def(py::init<std::string>())
+      .def("open", &Gate::open, py::call_guard<py::gil_scoped_release>())
+      .def("hold", [](std::shared_ptr<Gate> gate, c10::Stream stream) {
+        stream_of(stream).hold_until(std::move(gate));
+      });
+
+  module.attr("ON_HOST") = int(kOnHost);
+  py::enum_<Randomness>(module, "Randomness")
+      .value("NONE", Randomness::kNone)
+      .value("NPU_OPERATORS", Randomness::kNpuOperators)
+      .value("ENGINE_DEFAULT", Randomness::kEngineDefault);
+  py::class_<PythonTask>(module, "Task")
+      .def(py::init<py::object, c10::DeviceIndex, std::vector<size_t>,
+                    std::vector<c10::DeviceIndex>, py::object, Randomness>(),
+           py::arg("run"), py::arg("device"), py::arg("writes") = py::tuple(),
+           py::arg("output_devices") = py::tuple(), py::arg("allocate_outputs") = py::none(),
+           py::arg("randomness") = Randomness::kNone)
+      .def("submit", &PythonTask::submit);
+  module.def("call_on_npu", &call_on_npu);
+  module.def("engine_alias", [](const Tensor& tensor) { return Crossing().read(tensor); });
+}
+
+}  // namespace anynpu::python

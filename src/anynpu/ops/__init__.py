@@ -1,0 +1,5 @@
+"""The operators of `torch.ops.npu`."""
+
+
+def register() -> None:
+    pass
