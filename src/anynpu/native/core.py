@@ -10,9 +10,10 @@ from anynpu.native import build
 def load(cache: Path) -> None:
     path = build.ensure_built(cache) / build.PYTHON_MODULE
     spec = importlib.util.spec_from_file_location("anynpu.native._core", path)
-    assert spec
-    exported = vars(importlib.util.module_from_spec(spec))
-    globals().update((name, value) for name, value in exported.items() if name[0] != "_")
+    assert spec and spec.loader
+    module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    globals().update((name, value) for name, value in vars(module).items() if name[0] != "_")
     del globals()["__getattr__"]
 
 

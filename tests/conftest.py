@@ -1,0 +1,54 @@
+"""One suite for both engines. It runs on the one that ANYNPU_ENGINE chooses."""
+
+import os
+import subprocess
+import sys
+import textwrap
+
+os.environ.setdefault("ANYNPU_DEVICE_COUNT", "2")
+
+import pytest
+import torch
+
+import anynpu
+import torch_npu  # noqa: F401
+
+
+def pytest_report_header():
+    return f"anynpu engine: {anynpu.engine_name()}, PyTorch {torch.__version__}"
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "only_on(engine, reason): needs that engine")
+
+
+def pytest_runtest_setup(item):
+    for mark in item.iter_markers("only_on"):
+        if mark.args[0] != anynpu.engine_name():
+            pytest.skip(f"needs the {mark.args[0]} engine: {mark.kwargs['reason']}")
+    torch.manual_seed(0)
+
+
+@pytest.fixture
+def plain():
+    """The engine's own device. On cuda it has no backward pass once npu is registered."""
+    return torch.device(anynpu.engine_name())
+
+
+@pytest.fixture
+def run_python():
+    """Runs code in a new process. Keywords set environment variables, and None unsets one."""
+
+    def run(code, *, check=True, timeout=600, **variables):
+        merged = {**os.environ, **variables}
+        done = subprocess.run(
+            [sys.executable, "-c", textwrap.dedent(code)],
+            env={name: str(value) for name, value in merged.items() if value is not None},
+            capture_output=True,
+            text=True,
+            timeout=timeout,
+        )
+        assert not check or done.returncode == 0, done.stdout + done.stderr
+        return done
+
+    return run
