@@ -3,10 +3,11 @@
 import torch
 
 from anynpu import activation, npu
+from anynpu.ops.fusion_attention import npu_fusion_attention
 
 # torch_npu's versions follow PyTorch's.
 __version__ = torch.__version__.partition("+")[0]
 
-__all__ = ["npu"]
+__all__ = ["npu", "npu_fusion_attention"]
 
 activation.alias_npu_module("torch_npu.npu")
