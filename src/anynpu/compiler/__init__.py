@@ -1,2 +1,22 @@
+"""`torch.compile` for npu: graphs are traced on npu, then built by Inductor for the engine."""
+
+import importlib
+from types import ModuleType
+
+import wrapt
+
+# Our module that patches each of PyTorch's. Those take seconds to import, so each waits its turn.
+_PATCHES = {
+    "torch._subclasses.fake_impls": "fake_patches",
+    "torch._dynamo": "dynamo_patches",
+    "torch._inductor.compile_fx": "inductor_patches",
+}
+
+
 def register() -> None:
-    pass
+    for patched in _PATCHES:
+        wrapt.register_post_import_hook(_apply_patches, patched)
+
+
+def _apply_patches(patched: ModuleType) -> None:
+    importlib.import_module(f"{__name__}.{_PATCHES[patched.__name__]}").apply()

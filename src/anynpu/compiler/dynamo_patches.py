@@ -1,0 +1,80 @@
+"""Teaches Dynamo and AOTAutograd what `torch.npu` means inside compiled code."""
+
+from collections.abc import Callable
+from typing import Any
+
+import wrapt
+from torch._dynamo import trace_rules, variables
+from torch._dynamo.exc import unimplemented
+from torch._dynamo.variables import streams
+from torch._dynamo.variables import torch as torch_variables
+from torch._functorch import partitioners
+from torch.utils.checkpoint import CheckpointPolicy
+
+from anynpu import npu
+from anynpu.compiler import fakes, nodes
+from anynpu.device import devices
+
+# Answered once while tracing. The second group can change, so Dynamo guards on the answer.
+_CONSTANT = (
+    npu.device_count,
+    npu.get_device_name,
+    npu.get_device_properties,
+    npu.get_soc_version,
+    npu.is_available,
+    npu.is_bf16_supported,
+)
+_GUARDED = (npu.current_device, npu.is_initialized, npu.is_current_stream_capturing)
+
+
+def apply() -> None:
+    rules = {
+        f"{query.__module__}.{query.__name__}": variables.TorchInGraphFunctionVariable
+        for query in _CONSTANT + _GUARDED
+    }
+    trace_rules.torch_name_rule_map.append(rules)
+    trace_rules.get_torch_obj_rule_map.cache_clear()
+    folded: Any = torch_variables  # its tables are declared as lists, then made dicts
+    folded.constant_fold_functions.update(dict.fromkeys(_CONSTANT + _GUARDED))
+    folded.constant_fold_functions_need_guards.update(dict.fromkeys(_GUARDED))
+    # The rest acts on the device at once, so it ends the graph instead of being traced into.
+    for module in (devices, npu.memory, npu.random, npu.streams):
+        trace_rules.add(module.__name__)
+
+    wrapt.wrap_function_wrapper(streams.StreamVariable, "enter", _break_at_streams)
+    wrapt.wrap_function_wrapper(streams.StreamVariable, "call_method", _break_at_streams)
+    wrapt.wrap_function_wrapper(streams.EventVariable, "call_method", _break_at_streams)
+    wrapt.wrap_function_wrapper(partitioners, "has_recomputable_rng_ops", _keep_random_results)
+
+
+def _break_at_streams(original: Callable[..., Any], variable: Any, args: Any, kwargs: Any) -> Any:
+    """A compiled graph is one task on one stream, so it cannot hold a switch or a wait."""
+    if variable.value.device.type == "npu":
+        unimplemented(
+            gb_type="npu stream or event",
+            context=repr(variable.value),
+            explanation="A compiled npu graph runs on one stream, so streams and events end it.",
+            hints=["Use the stream outside the compiled function, or inside a custom operator."],
+        )
+    return original(*args, **kwargs)
+
+
+def _keep_random_results(original: Callable[..., bool], _: None, args: Any, kwargs: Any) -> bool:
+    """Checkpointing reruns a random operator from the CPU's or CUDA's saved generator state.
+
+    npu has its own generators, so its random results are kept for the backward pass instead.
+    """
+    seeded = [
+        node
+        for node in args[0].graph.nodes
+        if nodes.is_seeded(node) and partitioners.must_recompute(node)
+    ]
+    on_npu = [node for node in seeded if fakes.npu_indices(node.meta.get("val"))]
+    if not on_npu:
+        return original(*args, **kwargs)
+    others_remain = len(on_npu) < len(seeded)
+    for node in on_npu:
+        if others_remain or nodes.draws_numbers(node):
+            for kept in (node, *nodes.results_of(node)):
+                kept.meta["recompute"] = CheckpointPolicy.MUST_SAVE
+    return others_remain

@@ -1,0 +1,37 @@
+"""Makes fake npu tensors get the shapes and strides that the engine's kernels give real ones."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import wrapt
+from torch._subclasses import fake_impls
+from torch._subclasses.fake_tensor import FakeTensor
+from torch.utils._pytree import tree_map_only
+
+from anynpu import engines
+from anynpu.compiler import fakes
+
+
+def apply() -> None:
+    wrapt.wrap_function_wrapper("torch._meta_registrations", "device_hint", _device_hint)
+    implementations = fake_impls.op_implementations_dict
+    for op, implementation in list(implementations.items()):
+        if "convolution" in str(op):
+            implementations[op] = wrapt.FunctionWrapper(implementation, _convolve_on_engine)
+
+
+def _device_hint(original: Callable[..., str], _: None, args: Any, kwargs: Any) -> str:
+    """Meta kernels ask this where the CPU's and CUDA's results differ in shape."""
+    hint = original(*args, **kwargs)
+    return engines.current().name if hint == "npu" else hint
+
+
+def _convolve_on_engine(original: Callable[..., Any], _: None, args: Any, kwargs: Any) -> Any:
+    """The memory format of a result depends on the library that the engine would choose."""
+    indices = fakes.npu_indices((args, kwargs))
+    if not indices:
+        return original(*args, **kwargs)
+    results = original(*fakes.to_engine(args), **fakes.to_engine(kwargs))
+    device = torch.device("npu", indices[0])
+    return tree_map_only(FakeTensor, lambda result: fakes.moved(result, device), results)

@@ -1,0 +1,67 @@
+"""Has Inductor build npu graphs for the engine."""
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+import wrapt
+from torch._inductor import compile_fx
+from torch._inductor.codegen.common import custom_backend_passes
+from torch._inductor.custom_graph_pass import CustomGraphModulePass, get_hash_for_files
+from torch._inductor.fx_passes import pad_mm
+from torch._inductor.output_code import CompiledFxGraph
+from torch._inductor.utils import BoxedBool, is_gpu
+from torch.fx import GraphModule
+
+from anynpu import engines
+from anynpu.compiler import fakes
+from anynpu.compiler.boundary import TracedBoundary
+from anynpu.compiler.compiled_graph import CompiledNpuGraph
+from anynpu.compiler.retarget import retarget, uses_npu
+
+
+def apply() -> None:
+    # This function sits below both of Inductor's caches, so their keys are those of the npu graph.
+    wrapt.wrap_function_wrapper(compile_fx, "fx_codegen_and_compile", _compile_for_engine)
+    wrapt.wrap_function_wrapper(pad_mm, "should_pad", _pad_as_engine_would)
+    custom_backend_passes["npu"] = _EngineInCacheKey()
+
+
+def _compile_for_engine(original: Callable[..., Any], _: None, args: Any, kwargs: Any) -> Any:
+    module, inputs, _npu_inputs_to_check = args
+    if not uses_npu(module):
+        return original(*args, **kwargs)
+    traced = TracedBoundary(module, inputs)
+    needs = retarget(module)
+    static = kwargs["static_input_idxs"]
+    inputs = _engine_inputs(inputs, static)
+    BoxedBool.disable(kwargs["cudagraphs"])
+    graph = original(module, inputs, compile_fx.get_input_idxs_to_check(inputs, static), **kwargs)
+    if not isinstance(graph, CompiledFxGraph) or graph.output_strides is None:
+        raise NotImplementedError(f"Inductor's {type(graph).__name__} is not available for npu")
+    return CompiledNpuGraph.adopt(graph, traced.finish(graph.output_strides), needs)
+
+
+def _engine_inputs(inputs: Sequence[Any], static: Sequence[int]) -> list[Any]:
+    moved = fakes.to_engine(list(inputs))
+    for position in static:
+        if position < len(moved) and torch.is_tensor(value := moved[position]):
+            vars(value)["_is_inductor_static"] = is_gpu(value.device.type)
+    return moved
+
+
+def _pad_as_engine_would(original: Callable[..., bool], _: None, args: Any, kwargs: Any) -> bool:
+    """Matrices are padded before a graph is split for training, and so before it is retargeted."""
+    return original(*fakes.to_engine(args), **fakes.to_engine(kwargs))
+
+
+class _EngineInCacheKey(CustomGraphModulePass):
+    """The same npu graph compiles to different code on each engine. A pass's id is in every key."""
+
+    def __call__(self, gm: GraphModule) -> None:
+        pass
+
+    def uuid(self) -> bytes:
+        sources = tuple(sorted(map(str, Path(__file__).parent.glob("*.py"))))
+        return get_hash_for_files(sources, extra=engines.current().identity())

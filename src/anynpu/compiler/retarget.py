@@ -1,0 +1,89 @@
+"""Rewrites a graph that was traced on npu into one for the engine."""
+
+from dataclasses import dataclass
+
+import torch
+from torch._inductor import inductor_prims
+from torch._library.utils import is_builtin
+from torch._ops import OpOverload
+from torch.fx import GraphModule, Node
+
+from anynpu import engines
+from anynpu.compiler import fakes, nodes, twins
+from anynpu.native import core
+
+# Inductor has its own lowerings for these, which must see the original.
+_LOWERED_NAMESPACES = ("inductor", "mkldnn", "mkl", "onednn", "quantized", "quantized_decomposed")
+_NOTES_WITH_TENSORS = ("val", "eager_input_vals")
+
+
+@dataclass(frozen=True)
+class Needs:
+    """What a retargeted graph needs at run time."""
+
+    twins: tuple[twins.Twin, ...]
+    draws_numbers: bool
+
+    @property
+    def randomness(self) -> "core.Randomness":
+        if not self.draws_numbers:
+            return core.Randomness.NONE
+        if engines.current().seeds_from_npu:
+            return core.Randomness.NPU_OPERATORS
+        return core.Randomness.ENGINE_DEFAULT
+
+
+def uses_npu(module: GraphModule) -> bool:
+    return any(fakes.npu_indices(node.meta.get("val")) for node in module.graph.nodes)
+
+
+def retarget(module: GraphModule) -> Needs:
+    """Changes `module` in place, as Inductor's own passes do."""
+    every_node = [node for each in nodes.all_graphs(module) for node in each.graph.nodes]
+    random = {
+        node
+        for node in every_node
+        if nodes.draws_numbers(node) and fakes.npu_indices(node.meta.get("val"))
+    }
+    kept_on_npu = random if engines.current().seeds_from_npu else set()
+    for node in kept_on_npu:
+        _spell_out_seeds(node)
+    # Before anything moves, since a twin records where its arguments were.
+    made = [
+        twins.substitute(node, (lambda _: True) if node in kept_on_npu else _is_custom)
+        for node in every_node
+    ]
+    for node in every_node:
+        _move(node)
+    for each in nodes.all_graphs(module):
+        each.recompile()
+    return Needs(tuple(dict.fromkeys(filter(None, made))), draws_numbers=bool(random))
+
+
+def _is_custom(op: OpOverload) -> bool:
+    return not is_builtin(op) and op.namespace not in _LOWERED_NAMESPACES
+
+
+def _spell_out_seeds(node: Node) -> None:
+    """Inductor's lowering would draw the seeds from the host program's generator."""
+    if node.target is inductor_prims.seeds:
+        count, device = node.args
+        node.target = torch.ops.aten.randint.low
+        node.args = (-(2**63), 2**63 - 1, [count])
+        node.kwargs = {"dtype": torch.int64, "device": device}
+
+
+def _move(node: Node) -> None:
+    node.args, node.kwargs = fakes.to_engine((node.args, dict(node.kwargs)))
+    for note in _NOTES_WITH_TENSORS:
+        if note in node.meta:
+            node.meta[note] = fakes.to_engine(node.meta[note])
+    if node.op == "get_attr":
+        assert isinstance(node.target, str)
+        path, _, name = node.target.rpartition(".")
+        assert node.graph.owning_module
+        owner = node.graph.owning_module.get_submodule(path)
+        constant = getattr(owner, name)
+        if fakes.npu_index(constant) is not None:
+            delattr(owner, name)  # a parameter cannot be assigned a plain tensor
+            owner.register_buffer(name, fakes.to_engine(constant))
