@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import wrapt
-from torch._dynamo import trace_rules, variables
+from torch._dynamo import assume_constant_result, trace_rules, variables
 from torch._dynamo.exc import unimplemented
 from torch._dynamo.variables import streams
 from torch._dynamo.variables import torch as torch_variables
@@ -19,7 +19,6 @@ from anynpu.device import devices
 _CONSTANT = (
     npu.device_count,
     npu.get_device_name,
-    npu.get_device_properties,
     npu.get_soc_version,
     npu.is_available,
     npu.is_bf16_supported,
@@ -37,6 +36,7 @@ def apply() -> None:
     folded: Any = torch_variables  # its tables are declared as lists, then made dicts
     folded.constant_fold_functions.update(dict.fromkeys(_CONSTANT + _GUARDED))
     folded.constant_fold_functions_need_guards.update(dict.fromkeys(_GUARDED))
+    assume_constant_result(npu.get_device_properties)  # a folded result must be a literal
     # The rest acts on the device at once, so it ends the graph instead of being traced into.
     for module in (devices, npu.memory, npu.random, npu.streams):
         trace_rules.add(module.__name__)
