@@ -3,7 +3,7 @@
 import torch
 
 from anynpu import activation, npu
-from anynpu.ops.fusion_attention import npu_fusion_attention
+from anynpu.ops import npu_fusion_attention
 
 # torch_npu's versions follow PyTorch's.
 __version__ = torch.__version__.partition("+")[0]

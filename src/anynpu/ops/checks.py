@@ -1,0 +1,44 @@
+"""Argument checks that operators share."""
+
+from typing import NoReturn
+
+import torch
+from torch import Tensor
+
+FLOATS = (torch.float16, torch.bfloat16, torch.float32)
+
+
+class Checks:
+    """Raises errors that open with an operator's name."""
+
+    def __init__(self, operator: str) -> None:
+        self._operator = operator
+
+    def fail(self, message: str) -> NoReturn:
+        raise RuntimeError(f"{self._operator}: {message}")
+
+    def unimplemented(self, what: str) -> NoReturn:
+        raise NotImplementedError(f"{self._operator}: {what} is not implemented")
+
+    def left_at_default(self, **is_default: bool) -> None:
+        for name, default in is_default.items():
+            if not default:
+                self.unimplemented(f"the argument {name}")
+
+    def on_one_npu(self, **tensors: Tensor | None) -> None:
+        devices = {name: tensor.device for name, tensor in tensors.items() if tensor is not None}
+        first, expected = next(iter(devices.items()))
+        if expected.type not in ("npu", "meta"):
+            self.fail(f"{first} must be on an npu device, but is on {expected}")
+        for name, device in devices.items():
+            if device != expected:
+                self.fail(
+                    f"Expected all tensors to be on the same device, but {first} is on {expected} "
+                    f"and {name} is on {device}"
+                )
+
+    def same_float_dtype(self, **tensors: Tensor) -> None:
+        dtypes = {tensor.dtype for tensor in tensors.values()}
+        if len(dtypes) > 1 or dtypes.isdisjoint(FLOATS):
+            found = ", ".join(f"{name} is {tensor.dtype}" for name, tensor in tensors.items())
+            self.fail(f"the inputs must be all float16, all bfloat16 or all float32, but {found}")

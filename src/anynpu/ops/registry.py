@@ -1,0 +1,90 @@
+"""Declares operators on import, and gives them to PyTorch only when the device is activated.
+
+Schemas come from type annotations. `torch.library.custom_op` would do the same, but it registers
+at once and imports Dynamo on its first call.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any, ParamSpec, TypeVar
+
+import torch
+
+from anynpu import engines
+
+_P = ParamSpec("_P")
+_R = TypeVar("_R")
+
+_declarations: list[Callable[[], None]] = []
+
+
+def register() -> None:
+    for declaration in _declarations:
+        declaration()
+
+
+def public_operator(function: Callable[_P, _R]) -> Callable[_P, _R]:
+    """Makes `function` an operator of `torch.ops.npu`. Autograd and tracing see the calls in it."""
+
+    def declare() -> None:
+        _define("npu", function).impl(function.__name__, function, "CompositeImplicitAutograd")
+
+    _declarations.append(declare)
+    return _caller("npu", function)
+
+
+def engine_kernel(
+    *,
+    meta: Callable[..., Any],
+    backward: Callable[..., Any] | None = None,
+    setup_context: Callable[..., None] | None = None,
+    tags: tuple[torch.Tag, ...] = (),
+) -> Callable[[Callable[_P, _R]], Callable[_P, _R]]:
+    """Makes a function of engine tensors an operator of `torch.ops.anynpu`.
+
+    The core forwards npu tensors to it as it does to aten's kernels: it is one task on a stream,
+    and one opaque call in compiled code. `meta` must give its results' shapes and strides.
+    """
+
+    def decorate(function: Callable[_P, _R]) -> Callable[_P, _R]:
+        def declare() -> None:
+            name = function.__name__
+            library = _define("anynpu", function, tags)
+            library.impl(name, function, engines.current().name.upper())
+            library.impl(name, meta, "Meta")
+            if backward:
+                torch.library.register_autograd(
+                    f"anynpu::{name}", backward, setup_context=setup_context, lib=library
+                )
+
+        _declarations.append(declare)
+        return _caller("anynpu", function)
+
+    return decorate
+
+
+@functools.cache
+def _library(namespace: str) -> torch.library.Library:
+    # A fragment leaves the namespace open to other packages' operators.
+    return torch.library.Library(namespace, "FRAGMENT")
+
+
+def _define(
+    namespace: str, function: Callable[..., Any], tags: tuple[torch.Tag, ...] = ()
+) -> torch.library.Library:
+    schema = torch.library.infer_schema(function, mutates_args=(), op_name=function.__name__)
+    library = _library(namespace)
+    library.define(schema, tags=(torch.Tag.pt2_compliant_tag, *tags))
+    return library
+
+
+def _caller(namespace: str, function: Callable[_P, _R]) -> Callable[_P, _R]:
+    operators, name = getattr(torch.ops, namespace), function.__name__
+
+    @functools.wraps(function)
+    def call(*args: _P.args, **kwargs: _P.kwargs) -> _R:
+        if not engines.is_selected():
+            raise RuntimeError(f"{name} needs the npu device, but ANYNPU_ENGINE=off.")
+        return getattr(operators, name)(*args, **kwargs)
+
+    return call
