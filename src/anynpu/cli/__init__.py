@@ -1,0 +1,21 @@
+"""The `anynpu` command. It starts with no device registered, so that it can say why one fails."""
+
+import argparse
+from collections.abc import Sequence
+
+from anynpu.cli import info
+from anynpu.versions import __version__
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Returns the exit status."""
+    parser = argparse.ArgumentParser(
+        prog="anynpu", description="PyTorch's npu device, on any CPU or NVIDIA GPU."
+    )
+    parser.add_argument("--version", action="version", version=f"anynpu {__version__}")
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    commands.add_parser("info", help=info.SUMMARY, description=info.SUMMARY).set_defaults(
+        run=info.run
+    )
+    options = parser.parse_args(arguments)
+    return options.run(options)
