@@ -1,0 +1,1 @@
+"""Helpers for users' tests. `torch_npu.testing` gives them their compatible names."""
