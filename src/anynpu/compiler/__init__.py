@@ -9,6 +9,7 @@ import wrapt
 _PATCHES = {
     "torch._subclasses.fake_impls": "fake_patches",
     "torch._dynamo": "dynamo_patches",
+    "torch._functorch.partitioners": "partitioner_patches",
     "torch._inductor.compile_fx": "inductor_patches",
 }
 

@@ -1,4 +1,4 @@
-"""Teaches Dynamo and AOTAutograd what `torch.npu` means inside compiled code."""
+"""Teaches Dynamo what `torch.npu` means inside compiled code."""
 
 from collections.abc import Callable
 from typing import Any
@@ -8,11 +8,8 @@ from torch._dynamo import assume_constant_result, trace_rules, variables
 from torch._dynamo.exc import unimplemented
 from torch._dynamo.variables import streams
 from torch._dynamo.variables import torch as torch_variables
-from torch._functorch import partitioners
-from torch.utils.checkpoint import CheckpointPolicy
 
 from anynpu import npu
-from anynpu.compiler import fakes, nodes
 from anynpu.device import devices
 
 # Answered once while tracing. The second group can change, so Dynamo guards on the answer.
@@ -44,7 +41,6 @@ def apply() -> None:
     wrapt.wrap_function_wrapper(streams.StreamVariable, "enter", _break_at_streams)
     wrapt.wrap_function_wrapper(streams.StreamVariable, "call_method", _break_at_streams)
     wrapt.wrap_function_wrapper(streams.EventVariable, "call_method", _break_at_streams)
-    wrapt.wrap_function_wrapper(partitioners, "has_recomputable_rng_ops", _keep_random_results)
 
 
 def _break_at_streams(original: Callable[..., Any], variable: Any, args: Any, kwargs: Any) -> Any:
@@ -57,24 +53,3 @@ def _break_at_streams(original: Callable[..., Any], variable: Any, args: Any, kw
             hints=["Use the stream outside the compiled function, or inside a custom operator."],
         )
     return original(*args, **kwargs)
-
-
-def _keep_random_results(original: Callable[..., bool], _: None, args: Any, kwargs: Any) -> bool:
-    """Checkpointing reruns a random operator from the CPU's or CUDA's saved generator state.
-
-    npu has its own generators, so its random results are kept for the backward pass instead.
-    """
-    seeded = [
-        node
-        for node in args[0].graph.nodes
-        if nodes.is_seeded(node) and partitioners.must_recompute(node)
-    ]
-    on_npu = [node for node in seeded if fakes.npu_indices(node.meta.get("val"))]
-    if not on_npu:
-        return original(*args, **kwargs)
-    others_remain = len(on_npu) < len(seeded)
-    for node in on_npu:
-        if others_remain or nodes.draws_numbers(node):
-            for kept in (node, *nodes.results_of(node)):
-                kept.meta["recompute"] = CheckpointPolicy.MUST_SAVE
-    return others_remain
