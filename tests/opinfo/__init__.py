@@ -1,0 +1,8 @@
+"""PyTorch's OpInfo database, run on npu and on the plain engine.
+
+    pytest tests/opinfo                      a seeded sample of the entries
+    pytest tests/opinfo --sweep -n auto      all of them; -k picks some by name
+
+Each side runs in a worker process. The plain side needs one, because cuda has no backward pass
+beside npu. The npu side has one so that a crash or a poisoned CUDA context costs one entry.
+"""
