@@ -35,7 +35,8 @@ class Sample:
     broadcasts_input: bool
 
     def tensors(self):
-        return [leaf for leaf in tree_leaves((self.args, self.kwargs)) if torch.is_tensor(leaf)]
+        args = [arg for position, arg in enumerate(self.args) if position not in self.on_host]
+        return [leaf for leaf in tree_leaves((args, self.kwargs)) if torch.is_tensor(leaf)]
 
     def copy_to(self, device):
         """A copy with the same strides, offsets and shared storage, and no autograd history."""
@@ -82,9 +83,7 @@ def load_samples(name, dtype, engine, limit, *, gradients=False):
     gradients = gradients and dtype in entry.supported_backward_dtypes(engine)
     for seed in (torch.manual_seed, random.seed, numpy.random.seed):
         seed(0)
-    samples = list(entry.sample_inputs(engine, dtype, requires_grad=gradients))
-    chosen = random.Random(0).sample(samples, min(limit, len(samples)))
-    return [
+    samples = [
         Sample(
             (sample.input, *sample.args),
             sample.kwargs,
@@ -93,8 +92,10 @@ def load_samples(name, dtype, engine, limit, *, gradients=False):
             sample.output_process_fn_grad,
             sample.broadcasts_input,
         )
-        for sample in chosen
+        for sample in entry.sample_inputs(engine, dtype, requires_grad=gradients)
     ]
+    random.Random(0).shuffle(samples)
+    return [sample for sample in samples if sample.tensors() or "device" in sample.kwargs][:limit]
 
 
 def _map(function, tree):

@@ -136,7 +136,8 @@ class Observer:
                     facts = self._facts(value, strides)
                     if group == "result":
                         facts["aliased inputs"] = [s is not None and s is storage for s in storages]
-                    value = TensorRecord(facts, _to_host(value).numpy() if defined else None)
+                    numbers = _to_host(value).numpy(force=True) if defined else None
+                    value = TensorRecord(facts, numbers)
                 records[f"{group} {position}"] = value
         return records
 

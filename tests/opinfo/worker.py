@@ -35,6 +35,7 @@ class Worker:
                 **os.environ,
                 "ANYNPU_ENGINE": self.engine if self.device == "npu" else "off",
                 "OMP_NUM_THREADS": "1",
+                "PYTHONHASHSEED": "0",  # some entries loop over sets
                 "PYTHONPATH": os.pathsep.join(filter(None, search_path)),
             },
             pass_fds=[far_end.fileno()],
@@ -69,7 +70,7 @@ class Worker:
         self._log.seek(0)
         last_words = self._log.read().decode(errors="replace").partition("Extension modules")[0]
         self.stop()
-        raise WorkerLost(f"The {self.device} worker {fate}:\n{last_words[-4000:]}")
+        raise WorkerLost(f"The {self.device} worker {fate}:\n{last_words[-2500:]}")
 
 
 def serve(connection):
