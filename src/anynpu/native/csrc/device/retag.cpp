@@ -10,6 +10,8 @@ namespace {
 
 using at::Tensor;
 
+constexpr size_t kMostWrittenArguments = 8;
+
 // A backend owns one bit of a key set, and an autocast key.
 uint64_t bits_of(c10::BackendComponent backend) {
   return (c10::DispatchKeySet(backend) | c10::getAutocastRelatedKeySetFromBackend(backend))
@@ -68,6 +70,17 @@ Tensor sparse_alias(const Tensor& source, c10::Device device, Cross cross) {
   return Tensor(std::move(to));
 }
 
+void assign_sparse(const Tensor& target, const Tensor& source) {
+  if (target.is_sparse()) {
+    return target.unsafeGetTensorImpl()->shallow_copy_from(source.getIntrusivePtr());
+  }
+  // A shallow copy of a compressed tensor would leave its parts behind.
+  auto* from = static_cast<at::SparseCsrTensorImpl*>(source.unsafeGetTensorImpl());
+  static_cast<at::SparseCsrTensorImpl*>(target.unsafeGetTensorImpl())
+      ->set_member_tensors(from->compressed_indices(), from->plain_indices(), from->values(),
+                           source.sizes());
+}
+
 bool is_sparse(const Tensor& tensor) {
   return tensor.key_set().has_any(c10::sparse_ks) || tensor.key_set().has_any(c10::sparse_csr_ks);
 }
@@ -80,9 +93,10 @@ void Crossing::remember(const c10::Storage& storage) {
 
 Tensor Crossing::read(const Tensor& tensor) {
   if (!is_npu(tensor)) return tensor;
-  // The same tensor twice must stay the same tensor: kernels tell in-place work by that.
-  for (const Written& written : written_) {
-    if (written.tensor.is_same(tensor)) return written.alias;
+  // The same tensor twice must stay the same tensor: kernels tell in-place work by that. Those that
+  // write long lists do not, and searching all of a list would take quadratic time.
+  for (size_t i = 0; i < std::min(written_.size(), kMostWrittenArguments); ++i) {
+    if (written_[i].tensor.is_same(tensor)) return written_[i].alias;
   }
   if (C10_UNLIKELY(is_sparse(tensor))) {
     return sparse_alias(tensor, placement(tensor.device().index()).device,
@@ -94,10 +108,15 @@ Tensor Crossing::read(const Tensor& tensor) {
 
 Tensor Crossing::write(const Tensor& tensor) {
   if (!is_npu(tensor)) return tensor;
-  bool sparse = is_sparse(tensor);
-  if (!sparse) tensor.storage().mutable_data();  // ends any copy-on-write sharing
+  if (C10_UNLIKELY(is_sparse(tensor))) {
+    Tensor alias = sparse_alias(tensor, placement(tensor.device().index()).device,
+                                [this](const Tensor& part) { return write(part); });
+    written_.push_back({tensor, alias, c10::Storage()});
+    return alias;
+  }
+  tensor.storage().mutable_data();  // ends any copy-on-write sharing
   Tensor alias = read(tensor);
-  written_.push_back({tensor, alias, sparse ? c10::Storage() : alias.storage()});
+  written_.push_back({tensor, alias, alias.storage()});
   return alias;
 }
 
@@ -108,10 +127,7 @@ void Crossing::write_back() {
 void Crossing::write_back(const Written& written) {
   const auto& [tensor, alias, backing] = written;
   c10::TensorImpl* impl = tensor.unsafeGetTensorImpl();
-  if (!backing) {
-    impl->shallow_copy_from(result(alias, tensor.device().index()).getIntrusivePtr());
-    return;
-  }
+  if (!backing) return assign_sparse(tensor, result(alias, tensor.device().index()));
   const c10::Storage& storage = tensor.storage();
   if (!alias.storage().is_alias_of(backing)) {
     impl->set_storage_keep_dtype(storage_for(alias.storage(), tensor.device().index()));

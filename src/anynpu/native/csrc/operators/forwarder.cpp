@@ -29,6 +29,13 @@ void fill_tensors(c10::Stack& values, Tensors tensors) {
   }
 }
 
+// An alias has no autograd history, so a kernel that asks would think no backward pass can follow.
+void claim_gradient(const c10::IValue& alias) {
+  if (c10::GradMode::is_enabled() && !alias.toTensor().is_inference()) {
+    alias.toTensor().set_requires_grad(true);
+  }
+}
+
 }  // namespace
 
 void Forwarder::operator()(const c10::OperatorHandle& op, c10::DispatchKeySet,
@@ -108,6 +115,7 @@ void Forwarder::run_now(const c10::OperatorHandle& op, Stream& stream, c10::Stac
       });
     }
   }
+  if (signature_.looks_at_requires_grad) claim_gradient(stack[base]);
   crossing.finish([&] {
     TaskScope scope(stream);
     op.redispatchBoxed(engine_keys_, &stack);
@@ -145,10 +153,11 @@ void Forwarder::submit_as_task(const c10::OperatorHandle& op, Stream& stream,
   // runs at once, and otherwise from the prediction.
   auto results = std::make_shared<c10::Stack>();
   auto predicted = std::optional<c10::Stack>();
-  task.run = [op, blanks, results, keys = engine_keys_,
+  task.run = [op, blanks, results, keys = engine_keys_, claims = signature_.looks_at_requires_grad,
               returned = signature_.returned_arguments](Tensors inputs) {
     c10::Stack values = blanks;
     fill_tensors(values, std::move(inputs));
+    if (claims) claim_gradient(values[0]);
     op.redispatchBoxed(keys, &values);
     Tensors outputs = take_new_tensors(values, returned);
     *results = std::move(values);

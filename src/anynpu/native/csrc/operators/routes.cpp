@@ -1,4 +1,7 @@
 // Decides, for every operator, how npu gets its kernel.
+#include <ATen/TensorSubclassLikeUtils.h>
+#include <c10/core/DeviceGuard.h>
+
 #include <set>
 
 #include "library.h"
@@ -60,10 +63,24 @@ const std::set<std::string_view> kDeviceAgnostic = {
     "aten::sparse_resize_and_clear_",
 };
 
+std::optional<c10::Device> npu_among(c10::ArrayRef<c10::IValue> arguments) {
+  std::optional<c10::Device> found;
+  for (const c10::IValue& argument : arguments) {
+    if (argument.isDevice() && argument.toDevice().type() == kNpu) return argument.toDevice();
+    if (!found && argument.isTensor() && is_npu(argument.toTensor())) {
+      found = argument.toTensor().device();
+    }
+  }
+  return found;
+}
+
 class CpuKernelAsItIs final : public c10::OperatorKernel {
  public:
   explicit CpuKernelAsItIs(DispatchKey key) : keys_(key) {}
   void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet, c10::Stack* stack) const {
+    // A new sparse tensor takes the current device.
+    c10::OptionalDeviceGuard placed(
+        npu_among(torch::jit::last(*stack, op.schema().arguments().size())));
     op.redispatchBoxed(keys_, stack);
   }
 
@@ -97,6 +114,26 @@ std::optional<c10::KernelFunction> kernel_for(const c10::OperatorHandle& op,
   return c10::KernelFunction::makeFromBoxedFunctor(std::make_unique<Forwarder>(op, key));
 }
 
+// For a composite whose fast kernel has no derivative and is reached only by the engine's tensors.
+void whole_unless_differentiated(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
+                                 c10::Stack* stack) {
+  const at::Tensor& input = (*stack)[stack->size() - op.schema().arguments().size()].toTensor();
+  if ((input.requires_grad() && c10::GradMode::is_enabled()) ||
+      input._fw_grad(/*level=*/0).defined() || at::isTensorSubclassLike(input)) {
+    return op.callBoxedForDispatchKey(DispatchKey::CompositeImplicitAutograd, *stack);
+  }
+  at::AutoDispatchBelowADInplaceOrView untracked;
+  op.redispatchBoxed(keys & c10::after_ADInplaceOrView_keyset, stack);
+}
+
+void forward_whole_unless_differentiated(const c10::OperatorHandle& op) {
+  register_kernel(op, DispatchKey::AutogradPrivateUse1,
+                  c10::KernelFunction::makeFromBoxedFunction<&whole_unless_differentiated>());
+  register_kernel(
+      op, DispatchKey::PrivateUse1,
+      c10::KernelFunction::makeFromBoxedFunctor(std::make_unique<Forwarder>(op, engine_key())));
+}
+
 // Serves operators of other libraries that have a kernel for the engine and none for npu.
 void forward_unregistered(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
                           c10::Stack* stack) {
@@ -124,6 +161,7 @@ void register_forwarders() {
       if (auto kernel = kernel_for(*op, functionality)) register_kernel(*op, key, *kernel);
     }
   }
+  forward_whole_unless_differentiated(dispatcher.findSchemaOrThrow("aten::max_pool1d", ""));
   register_fallback(DispatchKey::PrivateUse1,
                     torch::CppFunction::makeFromBoxedFunction<&forward_unregistered>());
 }

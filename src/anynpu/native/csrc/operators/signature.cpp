@@ -62,6 +62,7 @@ Signature::Signature(const c10::OperatorHandle& op) {
   draws_by_default =
       generator < 0 && op.hasTag(at::Tag::nondeterministic_seeded) && !name.ends_with("_backward");
   is_foreach = name.starts_with("aten::_foreach_");
+  looks_at_requires_grad = name == "aten::_sparse_mm_reduce_impl";
 }
 
 bool returns_view(const c10::FunctionSchema& schema) {

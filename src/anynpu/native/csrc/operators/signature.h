@@ -24,6 +24,8 @@ struct Signature {
   int dropout = -1;
   // Each element of its lists may be on a device of its own.
   bool is_foreach = false;
+  // Its kernel keeps what the backward pass needs only if its first argument requires a gradient.
+  bool looks_at_requires_grad = false;
 };
 
 bool returns_view(const c10::FunctionSchema& schema);

@@ -4,9 +4,14 @@
 #include <ATen/core/Tensor.h>
 #include <ATen/native/Normalization.h>
 #include <ATen/ops/_batch_norm_impl_index_native.h>
+#include <ATen/ops/_log_softmax.h>
 #include <ATen/ops/_scaled_dot_product_flash_attention.h>
+#include <ATen/ops/_softmax.h>
 #include <ATen/ops/constant_pad_nd.h>
 #include <ATen/ops/cudnn_batch_norm.h>
+#include <ATen/ops/group_norm_native.h>
+#include <ATen/ops/log_softmax_native.h>
+#include <ATen/ops/softmax_native.h>
 
 #include "device/retag.h"
 #include "library.h"
@@ -55,6 +60,27 @@ std::tuple<Tensor, Tensor, Tensor, Tensor, int64_t> batch_norm(
   return std::tuple_cat(std::move(results), std::make_tuple(kCudnnImplementation));
 }
 
+// The composite leaves an npu input channels-last, which CUDA's kernel refuses.
+Tensor group_norm(const Tensor& input, int64_t groups, const OptionalTensor& weight,
+                  const OptionalTensor& bias, double eps, bool cudnn_enabled) {
+  return at::native::group_norm(input.contiguous(), groups, weight, bias, eps, cudnn_enabled);
+}
+
+// Autocast asks for float32 results, and these kernels can widen float16 as they read it.
+bool widens_half(const Tensor& input, std::optional<c10::ScalarType> dtype) {
+  return input.scalar_type() == at::kHalf && dtype == at::kFloat;
+}
+
+Tensor softmax(const Tensor& input, int64_t dim, std::optional<c10::ScalarType> dtype) {
+  return widens_half(input, dtype) ? at::_softmax(input, dim, /*half_to_float=*/true)
+                                   : at::native::softmax(input, dim, dtype);
+}
+
+Tensor log_softmax(const Tensor& input, int64_t dim, std::optional<c10::ScalarType> dtype) {
+  return widens_half(input, dtype) ? at::_log_softmax(input, dim, /*half_to_float=*/true)
+                                   : at::native::log_softmax(input, dim, dtype);
+}
+
 }  // namespace
 
 void register_kernels() {
@@ -63,6 +89,9 @@ void register_kernels() {
     auto& library = aten_library(key);
     library.impl("_scaled_dot_product_flash_attention_for_cpu", &flash_attention);
     library.impl("_batch_norm_impl_index", &batch_norm);
+    library.impl("group_norm", &group_norm);
+    library.impl("softmax.int", &softmax);
+    library.impl("log_softmax.int", &log_softmax);
   }
 }
 
