@@ -1,5 +1,6 @@
 """The hardware under `npu`: one contract, answered by `cpu` and by `cuda`."""
 
+from anynpu.engines import recurrent
 from anynpu.engines.contract import Engine
 from anynpu.engines.cpu import CpuEngine
 from anynpu.engines.cuda import CudaEngine, why_unusable
@@ -22,6 +23,7 @@ def choose(choice: str) -> Engine:
 def select(engine: Engine) -> None:
     global _selected
     _selected = engine
+    recurrent.register(engine.run_recurrence)
 
 
 def is_selected() -> bool:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import torch
 
+from anynpu.engines.recurrent import Recurrence, Results
 from anynpu.native import core
 
 
@@ -44,6 +45,10 @@ class Engine(ABC):
 
     @abstractmethod
     def set_memory_fraction(self, index: int, fraction: float) -> None: ...
+
+    @abstractmethod
+    def run_recurrence(self, call: Recurrence, input: torch.Tensor) -> Results | None:
+        """Runs a whole sequence, or returns None if PyTorch's loop over cells would be as good."""
 
     def identity(self) -> str:
         """Differs whenever code that was compiled for a logical device would."""

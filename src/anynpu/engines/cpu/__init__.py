@@ -5,12 +5,14 @@ import os
 import torch
 
 from anynpu.engines.contract import Engine, Hardware
+from anynpu.engines.cpu import recurrent
 from anynpu.native import core
 
 
 class CpuEngine(Engine):
     name = "cpu"
     seeds_from_npu = True
+    run_recurrence = staticmethod(recurrent.run)
 
     def hardware_count(self) -> int:
         return 1

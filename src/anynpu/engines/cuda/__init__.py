@@ -5,6 +5,7 @@ import ctypes
 import torch
 
 from anynpu.engines.contract import Engine, Hardware
+from anynpu.engines.cuda import recurrent
 from anynpu.native import core
 
 
@@ -28,6 +29,7 @@ def why_unusable() -> str | None:
 class CudaEngine(Engine):
     name = "cuda"
     seeds_from_npu = False
+    run_recurrence = staticmethod(recurrent.run)
 
     def hardware_count(self) -> int:
         return torch.cuda.device_count()
