@@ -61,7 +61,7 @@ def _cudnn(call: Recurrence, input: Tensor) -> Results:
 
 @torch.no_grad()
 def _weight_buffer(call: Recurrence, input: Tensor) -> Tensor:
-    """cuDNN wants all weights in one buffer. Gathering them costs about one step of the sequence."""
+    """cuDNN wants all weights in one buffer. Gathering them costs about one time step."""
     key = (call.kind, call.directions, input.dtype, *(weight.shape for weight in call.weights))
     if key not in _layouts:
         _layouts[key] = _ask_for_layout(call, input)
