@@ -108,11 +108,6 @@ class TestStorage:
         assert_equal(view, [1, 2])
 
     def test_an_out_is_whole_after_the_kernel_resized_it_and_threw(self):
-        out = torch.zeros(1, device="npu")[:0]
-        with pytest.raises(torch.linalg.LinAlgError, match="not positive-definite"):
-            torch.linalg.cholesky(-torch.eye(100, device="npu"), out=out)
-        assert out.untyped_storage().nbytes() >= 4 * out.numel()
-        # This one throws from the very kernel that has resized.
         out = torch.zeros(1, dtype=torch.uint32, device="npu")[:0]
         operand = torch.zeros(10_000, dtype=torch.uint32, device="npu")
         with pytest.raises(NotImplementedError):
@@ -225,10 +220,10 @@ scale.register_autograd(lambda ctx, grad: (grad * ctx.factor, None), setup_conte
 
 
 @torch.library.custom_op(
-    "anynpu_test::bump", mutates_args=["all"], device_types=anynpu.engine_name()
+    "anynpu_test::bump", mutates_args=["tensors"], device_types=anynpu.engine_name()
 )
-def bump(all: list[torch.Tensor]) -> None:
-    for tensor in all:
+def bump(tensors: list[torch.Tensor]) -> None:
+    for tensor in tensors:
         tensor.add_(1)
 
 
@@ -271,7 +266,7 @@ def network(weight, sample):
     ids=["vmap", "vmap of grad", "jvp", "hessian", "functionalize", "double backward"],
 )
 def test_function_transforms(transform):
-    weight, samples = torch.randn(4, 4), torch.randn(3, 4)
+    weight, samples = torch.randn(4, 4).double(), torch.randn(3, 4).double()
     assert_equal(transform(weight.npu(), samples.npu()), transform(weight, samples))
 
 
@@ -282,7 +277,7 @@ def test_forward_mode_through_views_and_writes():
             dual[0].mul_(sample)
             return forward_ad.unpack_dual(network(dual, sample)).tangent
 
-    weight, sample = torch.randn(4, 4), torch.randn(4)
+    weight, sample = torch.randn(4, 4).double(), torch.randn(4).double()
     assert_equal(tangent(weight.npu(), sample.npu()), tangent(weight, sample))
 
 

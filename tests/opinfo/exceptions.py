@@ -14,6 +14,12 @@ UNDEFINED_VALUES = {
     "resize_as_",
 }
 
+# After the output come seeds and padded statistics, which the kernel may leave uninitialised.
+FIRST_RESULT_ONLY = {
+    "torch.ops.aten._efficient_attention_forward",
+    "torch.ops.aten._flash_attention_forward",
+}
+
 
 @dataclass(frozen=True)
 class Known:
@@ -25,7 +31,16 @@ class Known:
     dtypes: tuple[str, ...] = ("float32", "bfloat16", "int64")
 
 
-KNOWN_DIFFERENCES: dict[str, Known] = {}
+KNOWN_DIFFERENCES: dict[str, Known] = dict.fromkeys(
+    [
+        "jiterator_2inputs_2outputs",
+        "jiterator_4inputs_with_extra_args",
+        "jiterator_binary",
+        "jiterator_binary_return_by_ref",
+        "jiterator_unary",
+    ],
+    Known("not an operator: torch.cuda.jiterator launches CUDA source itself", engines=("cuda",)),
+)
 
 
 def known_difference(name, dtype, engine):

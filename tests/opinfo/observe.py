@@ -10,7 +10,7 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from opinfo import entries
-from opinfo.exceptions import UNDEFINED_VALUES
+from opinfo.exceptions import FIRST_RESULT_ONLY, UNDEFINED_VALUES
 from opinfo.records import Draws, Failure, Report, TensorRecord
 
 # Every sample is run plainly, and a quarter of them in the other variants too.
@@ -155,7 +155,8 @@ class Observer:
         return facts
 
     def _call(self, sample):
-        return self.entry(*sample.args, **sample.kwargs)
+        result = self.entry(*sample.args, **sample.kwargs)
+        return result[0] if self.entry.name in FIRST_RESULT_ONLY else result
 
     def _forward_and_backward(self, sample):
         result = self._call(sample)

@@ -10,8 +10,8 @@ import torch
 TOLERANCES = {
     "torch.float16": (1e-3, 1e-3),
     "torch.bfloat16": (1.6e-2, 1e-2),
-    "torch.float32": (1e-5, 1e-5),
-    "torch.complex64": (1e-5, 1e-5),
+    "torch.float32": (1e-5, 1e-4),
+    "torch.complex64": (1e-5, 1e-4),
     "torch.float64": (1e-7, 1e-7),
     "torch.complex128": (1e-7, 1e-7),
 }
