@@ -1,13 +1,16 @@
 """Teaches Dynamo what `torch.npu` means inside compiled code."""
 
+import inspect
 from collections.abc import Callable
 from typing import Any
 
+import torch
 import wrapt
 from torch._dynamo import assume_constant_result, trace_rules, variables
 from torch._dynamo.exc import unimplemented
 from torch._dynamo.variables import streams
 from torch._dynamo.variables import torch as torch_variables
+from torch._dynamo.variables.ctx_manager import AutocastModeVariable
 
 from anynpu import npu
 from anynpu.device import devices
@@ -38,9 +41,20 @@ def apply() -> None:
     for module in (devices, npu.memory, npu.random, npu.streams):
         trace_rules.add(module.__name__)
 
+    wrapt.wrap_function_wrapper(variables.UserDefinedClassVariable, "call_function", _autocast)
     wrapt.wrap_function_wrapper(streams.StreamVariable, "enter", _break_at_streams)
     wrapt.wrap_function_wrapper(streams.StreamVariable, "call_method", _break_at_streams)
     wrapt.wrap_function_wrapper(streams.EventVariable, "call_method", _break_at_streams)
+
+
+def _autocast(original: Callable[..., Any], variable: Any, args: Any, kwargs: Any) -> Any:
+    """Dynamo knows `torch.autocast`, and not its subclasses."""
+    if variable.value is not npu.amp.autocast:
+        return original(*args, **kwargs)
+    _tracer, given, named = args
+    call = inspect.signature(npu.amp.autocast).bind(*given, **named)
+    call.apply_defaults()
+    return AutocastModeVariable.create(torch.autocast, ["npu"], call.arguments)
 
 
 def _break_at_streams(original: Callable[..., Any], variable: Any, args: Any, kwargs: Any) -> Any:
