@@ -16,6 +16,7 @@ from anynpu.device.devices import (
     _is_in_bad_fork,
     _lazy_init,
     _maybe_exchange_device,
+    _utils,
     can_device_access_peer,
     current_device,
     device,
@@ -30,6 +31,7 @@ from anynpu.device.devices import (
 from anynpu.device.memory import (
     OutOfMemoryError,
     empty_cache,
+    get_per_process_memory_fraction,
     host_empty_cache,
     ipc_collect,
     max_memory_allocated,
@@ -91,3 +93,10 @@ from anynpu.device.tensor_types import (
     LongTensor,
     ShortTensor,
 )
+
+
+def __getattr__(name: str) -> bool:
+    # Activation checkpointing restores a device's random state only if it finds this to be true.
+    if name == "_initialized":
+        return is_initialized()
+    raise AttributeError(f"module 'torch.npu' has no attribute {name!r}")

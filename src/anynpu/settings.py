@@ -42,6 +42,11 @@ def engine_choice() -> str:
 
 def read() -> Settings:
     _choice("TASK_QUEUE_ENABLE", ("0", "1", "2"), "1")
+    if _choice("TORCH_TRANSFER_TO_NPU", ("0", "1"), "0") == "1":
+        raise SettingError(
+            "TORCH_TRANSFER_TO_NPU=1: anynpu does not redirect cuda code to npu. Unset it, and "
+            "name npu in the program."
+        )
     return Settings(
         device_count=_positive("ANYNPU_DEVICE_COUNT", int, MAX_DEVICES),
         chip=_choice("ANYNPU_CHIP", CHIPS, "Ascend910B3"),

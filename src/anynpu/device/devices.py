@@ -1,6 +1,7 @@
 """Counting and selecting devices."""
 
 import operator
+import types
 from typing import Any
 
 import torch
@@ -13,13 +14,17 @@ Device = torch.device | str | int | None
 
 def parse_index(device: Device) -> int:
     """The index that `device` names, unchecked. With none, that of the current device."""
-    if isinstance(device, str):
-        device = torch.device(device)
-    if isinstance(device, torch.device):
-        if device.type != "npu":
-            raise ValueError(f"Expected an npu device, but got {device}")
-        device = device.index
-    return core.current_device() if device is None else operator.index(device)
+    if device is None:
+        return core.current_device()
+    if not isinstance(device, str | torch.device):
+        return operator.index(device)
+    parsed = torch.device(device)
+    if parsed.type != "npu":
+        raise ValueError(f"Expected an npu device, but got {device}")
+    # torch.device keeps its index in a signed byte, so that "npu:256" would become npu:0.
+    if isinstance(device, str) and ":" in device:
+        return int(device.partition(":")[2])
+    return core.current_device() if parsed.index is None else parsed.index % 256
 
 
 def index_of(device: Device) -> int:
@@ -98,9 +103,8 @@ class device_of(device):
 
 
 def _lazy_init() -> None:
-    if not core.is_initialized():
-        core.initialize()
-        engines.current().initialize()
+    core.initialize()
+    engines.current().initialize()
 
 
 def _is_in_bad_fork() -> bool:
@@ -116,3 +120,5 @@ def _exchange_device(index: int) -> int:
 
 
 _maybe_exchange_device = _exchange_device
+# torch.load reads a location through this, and checks the index itself.
+_utils = types.SimpleNamespace(_get_device_index=lambda device, optional: parse_index(device))

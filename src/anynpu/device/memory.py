@@ -99,3 +99,9 @@ def set_per_process_memory_fraction(fraction: float, device: Device = None) -> N
     index = index_of(device)
     devices.init()
     engines.current().set_memory_fraction(index, float(fraction))
+
+
+def get_per_process_memory_fraction(device: Device = None) -> float:
+    index = index_of(device)
+    devices.init()
+    return engines.current().memory_fraction(index)

@@ -7,26 +7,33 @@ import torch
 import wrapt
 from torch.utils.dlpack import DLDeviceType
 
-from anynpu import engines
+from anynpu.device import devices
 
 
 def apply() -> None:
-    _run_backward_on_the_calling_thread()
     wrapt.wrap_function_wrapper(torch.Tensor, "__dlpack_device__", _dlpack_device)
-    if torch.backends.cuda.is_built():
-        # torch.autograd holds its own reference to the function.
-        for module in (torch.autograd, torch.autograd.graph):
+    wrapt.wrap_function_wrapper(torch.utils.backend_registration, "_normalization_device", _index)
+    # torch.autograd holds its own reference to the function.
+    for module in (torch.autograd, torch.autograd.graph):
+        wrapt.wrap_function_wrapper(module, "_engine_run_backward", _backward_on_this_thread)
+        if torch.backends.cuda.is_built():
             wrapt.wrap_function_wrapper(module, "_engine_run_backward", _explain_cuda_backward)
 
 
-def _run_backward_on_the_calling_thread() -> None:
-    """Autograd's device threads only help when there is hardware for each of them.
+def _index(original: Callable[..., Any], _: None, args: Any, kwargs: Any) -> int:
+    """`.npu(device)` checks no index, and torch.device would turn 256 into 0."""
+    _backend, device = args
+    return devices.index_of(device)
 
-    On a CPU their OpenMP teams fight the caller's for the cores. They can also take the GIL while
-    the interpreter exits, which aborts the process.
+
+def _backward_on_this_thread(original: Callable[..., Any], _: None, args: Any, kwargs: Any) -> Any:
+    """Autograd's device threads can take the GIL while the interpreter exits, which aborts it.
+
+    On a CPU their OpenMP teams also fight the caller's for the cores. The switch is per thread, so
+    it cannot be set once at import.
     """
-    if engines.current().hardware_count() == 1:
-        torch._C._set_multithreading_enabled(False)
+    with torch.autograd.set_multithreading_enabled(False):
+        return original(*args, **kwargs)
 
 
 def _dlpack_device(original: Callable[..., Any], tensor: Any, args: Any, kwargs: Any) -> Any:

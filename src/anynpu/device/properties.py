@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from anynpu import engines, settings
 from anynpu.device.devices import Device, index_or_assertion
+from anynpu.native import core
 
 _chip = ""
 
@@ -50,7 +51,7 @@ def get_device_properties(device_name: Device = None) -> DeviceProperties:
         vector_core_num=hardware.processors,
         multi_processor_count=hardware.processors,
         L2_cache_size=hardware.l2_cache_size,
-        uuid=uuid.uuid5(uuid.NAMESPACE_OID, f"{os.uname().nodename}/npu:{index}"),
+        uuid=uuid.uuid5(uuid.NAMESPACE_OID, f"{os.uname().nodename}/npu:{core.device_id(index)}"),
         major=major,
         minor=minor,
     )

@@ -44,6 +44,9 @@ class Stream(torch.Stream):
     def wait_event(self, event: torch.Event) -> None:
         event.wait(self)
 
+    def wait_stream(self, stream: torch.Stream) -> None:
+        super().wait_stream(_checked(stream))
+
     def __repr__(self) -> str:
         return f"<torch.npu.Stream device={self.device} npu_stream={self.npu_stream:#x}>"
 
@@ -63,6 +66,10 @@ class Event(torch.Event):
 
     def wait(self, stream: torch.Stream | None = None) -> None:
         super().wait(current_stream() if stream is None else _checked(stream))
+
+    def elapsed_time(self, end_event: torch.Event) -> float:
+        """Milliseconds between two completed events. PyTorch's own method refuses a subclass."""
+        return core.elapsed_time(self, end_event)
 
     def __repr__(self) -> str:
         return f"<torch.npu.Event {self.event_id:#x}>"

@@ -44,6 +44,9 @@ class Engine(ABC):
         """How busy the hardware has been lately, in percent."""
 
     @abstractmethod
+    def memory_fraction(self, index: int) -> float: ...
+
+    @abstractmethod
     def set_memory_fraction(self, index: int, fraction: float) -> None: ...
 
     @abstractmethod

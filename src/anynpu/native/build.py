@@ -8,6 +8,7 @@ import shutil
 import subprocess
 import sys
 import sysconfig
+import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -80,12 +81,12 @@ def build_folder(cache: Path, compiler: Compiler) -> Path:
 def ensure_built(cache: Path) -> Path:
     """Returns the folder that holds the two libraries, building them if need be.
 
-    The folder appears by a rename, so it is whole or absent. The kernel drops the lock when its
+    The folder appears by a rename, so it is never half built. The kernel drops the lock when its
     holder dies, so a killed build blocks nobody.
     """
     compiler = Compiler.find()
     folder = build_folder(cache, compiler)
-    if folder.exists():
+    if _is_whole(folder):
         return folder
     try:
         cache.mkdir(parents=True, exist_ok=True)
@@ -101,17 +102,33 @@ def ensure_built(cache: Path) -> Path:
         except BlockingIOError:
             _report("waiting for another process to build the native core\n")
             fcntl.flock(lock, fcntl.LOCK_EX)
-        if not folder.exists():
+        if not _is_whole(folder):
+            _check_python_headers()
             _build(folder, compiler)
     return folder
+
+
+def _is_whole(folder: Path) -> bool:
+    """A cache cleaner may have removed the files and left the folder."""
+    return (folder / CORE_LIBRARY).exists() and (folder / PYTHON_MODULE).exists()
+
+
+def _check_python_headers() -> None:
+    header = Path(sysconfig.get_path("include"), "Python.h")
+    if not header.exists():
+        raise BuildError(
+            f"anynpu builds its core on first use, but {header} is missing. Install Python's "
+            "development files (python3-dev on Debian and Ubuntu)."
+        )
 
 
 def _build(folder: Path, compiler: Compiler) -> None:
     # A killed build's compilers may still be writing, so every attempt has a folder of its own.
     for abandoned in folder.parent.glob(f"{folder.name}.partial-*"):
         shutil.rmtree(abandoned, ignore_errors=True)
-    work = Path(f"{folder}.partial-{os.getpid()}")
-    (work / "lib").mkdir(parents=True)
+    shutil.rmtree(folder, ignore_errors=True)
+    work = Path(tempfile.mkdtemp(prefix=f"{folder.name}.partial-", dir=folder.parent))
+    (work / "lib").mkdir()
     started = time.monotonic()
     _report(f"building the native core for PyTorch {torch.__version__}, once ")
     try:

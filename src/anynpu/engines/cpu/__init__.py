@@ -35,5 +35,8 @@ class CpuEngine(Engine):
     def utilization(self, index: int) -> int:
         return min(100, round(100 * os.getloadavg()[0] / (os.cpu_count() or 1)))
 
+    def memory_fraction(self, index: int) -> float:
+        return core.cpu_memory_fraction(index)
+
     def set_memory_fraction(self, index: int, fraction: float) -> None:
         core.set_cpu_memory_fraction(index, fraction)

@@ -47,5 +47,8 @@ class CudaEngine(Engine):
     def utilization(self, index: int) -> int:
         return torch.cuda.utilization(self.device(index))
 
+    def memory_fraction(self, index: int) -> float:
+        return torch.cuda.get_per_process_memory_fraction(self.device(index))
+
     def set_memory_fraction(self, index: int, fraction: float) -> None:
         torch.cuda.set_per_process_memory_fraction(fraction, self.device(index))

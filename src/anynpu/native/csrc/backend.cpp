@@ -1,6 +1,7 @@
 // PyTorch's device-generic interfaces, answered for npu.
 #include "backend.h"
 
+#include <ATen/Context.h>
 #include <ATen/detail/PrivateUse1HooksInterface.h>
 #include <c10/core/impl/DeviceGuardImplInterface.h>
 
@@ -30,7 +31,14 @@ class Runtime final : public c10::impl::DeviceGuardImplInterface {
     if (device != previous) setDevice(device);
     return previous;
   }
-  c10::DeviceCapability getDeviceCapability(c10::Device) const override { return {}; }
+  c10::DeviceCapability getDeviceCapability(c10::Device) const override {
+    c10::DeviceCapability capability;
+    for (int type = 0; type < int(c10::ScalarType::Undefined); ++type) {
+      if (!c10::isQIntType(c10::ScalarType(type))) continue;
+      capability.capability_data.capability_bits &= ~(uint64_t(1) << type);
+    }
+    return capability;
+  }
   void synchronizeDevice(c10::DeviceIndex index) const override { synchronize_device(index); }
 
   c10::Stream getStream(c10::Device device) const override {
@@ -132,6 +140,8 @@ void register_backend(const Configuration& configuration) {
   c10::impl::registerDeviceGuard(kNpu, new Runtime);
   at::RegisterPrivateUse1HooksInterface(new Hooks);
   register_allocators();
+  // Until this has run, PyTorch answers is_pinned() itself, with false. Our hook does nothing.
+  at::globalContext().lazyInitDevice(kNpu);
 
   engine().register_kernels();
   register_metadata_kernels();

@@ -19,6 +19,7 @@ constexpr const char* kVisibleDevices = "ASCEND_RT_VISIBLE_DEVICES";
 int configured_count = 0;
 int configured_hardware_count = 0;
 bool forked = false;
+auto& ids_in_use = *new std::vector<int>;
 auto& placements = *new std::vector<Placement>;
 thread_local c10::DeviceIndex current = 0;
 
@@ -86,6 +87,7 @@ void detail::initialize_or_throw() {
     placements.push_back(
         {c10::DeviceIndex(placements.size()), engine().device(id % configured_hardware_count)});
   }
+  ids_in_use = std::move(ids);
   pthread_atfork(nullptr, nullptr, [] {
     forked = true;
     usable = false;
@@ -106,10 +108,13 @@ Placement placement(c10::DeviceIndex index) {
   return placements[checked_index(index)];
 }
 
-int hardware_index(c10::DeviceIndex index) {
+int device_id(c10::DeviceIndex index) {
   index = checked_index(index);
-  if (!placements.empty()) return std::max<int>(placements[index].device.index(), 0);
-  return visible_ids().at(index) % configured_hardware_count;
+  return is_initialized() || forked ? ids_in_use[index] : visible_ids().at(index);
+}
+
+int hardware_index(c10::DeviceIndex index) {
+  return device_id(index) % configured_hardware_count;
 }
 
 bool shares_hardware(c10::DeviceIndex index) {

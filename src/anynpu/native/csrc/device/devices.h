@@ -36,6 +36,8 @@ inline void initialize() {
 // Returns `index`, or the current device's for -1. Throws if there is no such device.
 ANYNPU_API c10::DeviceIndex checked_index(int64_t index);
 ANYNPU_API Placement placement(c10::DeviceIndex index);
+// The number by which ASCEND_RT_VISIBLE_DEVICES names a device. Touches no hardware.
+ANYNPU_API int device_id(c10::DeviceIndex index);
 // Which of the engine's devices a logical device lives on. Touches no hardware.
 ANYNPU_API int hardware_index(c10::DeviceIndex index);
 // Whether another logical device lives on the same hardware.

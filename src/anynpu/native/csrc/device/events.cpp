@@ -2,7 +2,13 @@
 
 namespace anynpu {
 
+std::shared_ptr<Event::Mark> Event::mark() const {
+  std::lock_guard lock(mutex_);
+  return mark_;
+}
+
 void Event::record(Stream& stream) {
+  std::unique_lock lock(mutex_);
   if (mark_.use_count() != 1) mark_ = std::make_shared<Mark>(Mark{engine().new_event(timing_)});
   if (!stream.defers()) {
     mark_->reached = nullptr;
@@ -10,32 +16,39 @@ void Event::record(Stream& stream) {
     return;
   }
   mark_->reached = std::make_shared<Gate>("an event", &stream);
-  stream.enqueue([mark = mark_, &stream] {
+  auto record = [mark = mark_, &stream] {
     mark->engine_event->record(stream.engine_stream);
     mark->reached->open();
-  });
+  };
+  lock.unlock();
+  stream.enqueue(std::move(record));
 }
 
 void Event::block(Stream& stream) const {
-  if (mark_->is_queued()) stream.hold_until(mark_->reached);
-  auto block = [mark = mark_, &stream] { mark->engine_event->block(stream.engine_stream); };
+  std::shared_ptr<Mark> point = mark();
+  if (point->is_queued()) stream.hold_until(point->reached);
+  auto block = [point, &stream] { point->engine_event->block(stream.engine_stream); };
   stream.defers() ? stream.enqueue(block) : block();
 }
 
 bool Event::query() const {
-  return !mark_->is_queued() && mark_->engine_event->query();
+  std::shared_ptr<Mark> point = mark();
+  bool handed_over = !point->is_queued();
+  Stream::report_failure();
+  return handed_over && point->engine_event->query();
 }
 
 void Event::synchronize() const {
-  std::shared_ptr<Mark> mark = mark_;
-  if (mark->reached) mark->reached->wait();
-  run_blocking([&] { mark->engine_event->synchronize(); });
+  std::shared_ptr<Mark> point = mark();
+  if (point->reached) point->reached->wait();
+  Stream::report_failure();
+  run_blocking([&] { point->engine_event->synchronize(); });
 }
 
 double Event::milliseconds_until(const Event& end) const {
   TORCH_CHECK(query() && end.query(),
               "Both events must be completed before calculating elapsed time.");
-  return mark_->engine_event->milliseconds_until(*end.mark_->engine_event);
+  return mark()->engine_event->milliseconds_until(*end.mark()->engine_event);
 }
 
 void wait_for_stream(Stream& waiter, Stream& stream) {

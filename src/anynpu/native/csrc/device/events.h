@@ -1,5 +1,7 @@
 #pragma once
 
+#include <mutex>
+
 #include "device/streams.h"
 
 namespace anynpu {
@@ -25,7 +27,11 @@ class Event {
     bool is_queued() const { return reached && !reached->is_open(); }
   };
 
+  std::shared_ptr<Mark> mark() const;
+
   const bool timing_;
+  // One thread may wait for an event while another records it again.
+  mutable std::mutex mutex_;
   std::shared_ptr<Mark> mark_;
 };
 

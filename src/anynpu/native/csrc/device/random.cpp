@@ -121,6 +121,7 @@ RandomScope::RandomScope(c10::Device device, Draw draw, bool borrow_default)
     loan_ = std::unique_lock(mutex, std::try_to_lock);
     if (!loan_) run_blocking([this] { loan_.lock(); });
     borrowed_ = engine().default_generator(device);
+    std::lock_guard lock(borrowed_.mutex());
     state_before_loan_ = borrowed_.unsafeGetGeneratorImpl()->get_state();
     engine().position(borrowed_, draw);
   }
@@ -129,7 +130,9 @@ RandomScope::RandomScope(c10::Device device, Draw draw, bool borrow_default)
 
 RandomScope::~RandomScope() {
   next_in_task = next_outer_;
-  if (loan_) borrowed_.unsafeGetGeneratorImpl()->set_state(*state_before_loan_);
+  if (!loan_) return;
+  std::lock_guard lock(borrowed_.mutex());
+  borrowed_.unsafeGetGeneratorImpl()->set_state(*state_before_loan_);
 }
 
 }  // namespace anynpu

@@ -1,6 +1,7 @@
 #include "device/streams.h"
 
 #include <ATen/ThreadLocalState.h>
+#include <c10/util/ScopeExit.h>
 
 #include <condition_variable>
 
@@ -16,13 +17,14 @@ constexpr int kStreamsPerDevice = 1 + 2 * kPoolSize;
 
 std::atomic<Stream*> streams[kMaxDevices][kStreamsPerDevice];
 std::atomic<unsigned> next_pooled[kMaxDevices][2];
-thread_local Stream* current_streams[kMaxDevices];
+thread_local std::array<Stream*, kMaxDevices> current_streams;
 thread_local bool running_backlog = false;
 
-// One lock guards every backlog and gate. Streams that are not held never take it.
+// One lock guards every backlog and gate. Streams that are not held never take it. Threads wait for
+// it with the GIL, so nothing that may own a Python object is run or destroyed under it.
 std::mutex backlog_mutex;
 auto& backlog_changed = *new std::condition_variable;
-int streams_draining = 0;
+auto& unreported_failure = *new std::exception_ptr;
 std::chrono::duration<double> stall_timeout{60};
 
 Stream& stream_at(c10::DeviceIndex index, c10::StreamId id) {
@@ -40,7 +42,20 @@ Stream& stream_at(c10::DeviceIndex index, c10::StreamId id) {
   return slot.compare_exchange_strong(winner, created.get()) ? *created.release() : *winner;
 }
 
+// A thread's current device and streams.
+struct Selection {
+  c10::DeviceIndex device = current_device();
+  std::array<Stream*, kMaxDevices> streams = current_streams;
+
+  void apply() const {
+    restore_device(device);
+    current_streams = streams;
+  }
+};
+
 }  // namespace
+
+std::atomic<bool> Stream::failed_ = false;
 
 void Gate::open() {
   std::vector<Stream*> waiting;
@@ -66,9 +81,13 @@ void Stream::hold_until(std::shared_ptr<Gate> gate) {
 }
 
 void Stream::enqueue(std::function<void()> work) {
-  // It may run on another thread, and must see the submitter's dispatch keys and modes.
-  push({nullptr, [work = std::move(work), state = at::ThreadLocalState()] {
+  // It may run on another thread, and must see the submitter's dispatch keys, modes and streams.
+  Selection selection;
+  selection.streams[where.npu] = this;
+  push({nullptr, [work = std::move(work), state = at::ThreadLocalState(), selection] {
           at::ThreadLocalStateGuard restored(state);
+          auto put_back = c10::make_scope_exit([displaced = Selection()] { displaced.apply(); });
+          selection.apply();
           work();
         }});
 }
@@ -84,8 +103,8 @@ void Stream::push(Step step) {
 
 void Stream::drain() {
   std::unique_lock lock(backlog_mutex);
-  if (std::exchange(draining_, true)) return;
-  ++streams_draining;
+  if (drainer_) return;
+  drainer_ = std::this_thread::get_id();
   while (!backlog_.empty()) {
     if (auto& gate = backlog_.front().gate; gate && !gate->is_open()) {
       gate->waiting_.push_back(this);
@@ -96,60 +115,80 @@ void Stream::drain() {
     if (!work) continue;
 
     lock.unlock();
-    std::exception_ptr failure;
     bool was_running = std::exchange(running_backlog, true);
     try {
       EnteredStream entered(*this);
       work();
     } catch (...) {
-      failure = std::current_exception();
+      std::lock_guard relock(backlog_mutex);
+      if (!failed_.exchange(true)) unreported_failure = std::current_exception();
     }
     running_backlog = was_running;
-    work = nullptr;  // may need the GIL, so not under the lock
+    work = nullptr;
     lock.lock();
-    if (!failure_) failure_ = failure;
   }
-  --streams_draining;
-  draining_ = false;
+  drainer_.reset();
   held_.store(!backlog_.empty(), std::memory_order_release);
   backlog_changed.notify_all();
 }
 
+// Follows waits between streams to the gate that they all stand behind. Null while one is moving.
+std::shared_ptr<Gate> Stream::blocker_of(Stream* stream, std::shared_ptr<Gate> gate) {
+  for (; stream; stream = gate->opener_) {
+    TORCH_CHECK(stream->drainer_ != std::this_thread::get_id(),
+                "A queued npu task cannot wait for work that is queued behind it");
+    if (stream->drainer_) return nullptr;
+    if (stream->backlog_.empty()) break;
+    gate = stream->backlog_.front().gate;
+    if (!gate || gate->is_open()) return nullptr;
+  }
+  return gate;
+}
+
 // Waits for `done`, which depends on the backlog of `stream`, or else directly on `gate`.
 void Stream::wait_until(const std::function<bool()>& done, Stream* stream, Gate* gate) {
+  using Clock = std::chrono::steady_clock;
+  const std::shared_ptr<Gate> unowned(std::shared_ptr<Gate>(), gate);
   std::shared_ptr<Gate> blocker;
-  bool stalled = false;
   run_blocking([&] {
     std::unique_lock lock(backlog_mutex);
+    auto deadline = Clock::now() + stall_timeout;
     while (!done()) {
-      bool timed_out = backlog_changed.wait_for(lock, stall_timeout) == std::cv_status::timeout;
-      if (!timed_out || streams_draining > 0 || done()) continue;
-      // Follow waits between streams to the gate that they all stand behind.
-      for (; stream && !stream->backlog_.empty(); stream = blocker->opener_) {
-        blocker = stream->backlog_.front().gate;
+      std::shared_ptr<Gate> previous = std::exchange(blocker, blocker_of(stream, unowned));
+      if (!blocker || blocker != previous) {
+        deadline = Clock::now() + stall_timeout;
+      } else if (Clock::now() >= deadline) {
+        return;
       }
-      stalled = true;
-      return;
+      backlog_changed.wait_until(lock, deadline);
     }
+    blocker = nullptr;
   });
-  if (!stalled) return;
-  if (blocker) gate = blocker.get();
-  gate->open();
-  TORCH_CHECK(false, "An npu stream is stalled: nothing opened ", gate->name_, " within ",
+  if (!blocker) return;
+  blocker->open();
+  TORCH_CHECK(false, "An npu stream is stalled: nothing opened ", blocker->name_, " within ",
               stall_timeout.count(), " s (ANYNPU_STALL_TIMEOUT). It has been opened now, so the ",
               "stream is usable again.");
 }
 
-void Stream::flush() {
-  if (defers()) wait_until([this] { return !held_; }, this, nullptr);
+void Stream::report_failure() {
+  if (C10_LIKELY(!failed_) || in_task()) return;
   std::unique_lock lock(backlog_mutex);
-  std::exception_ptr failure = std::exchange(failure_, nullptr);
+  std::exception_ptr failure = std::exchange(unreported_failure, nullptr);
+  failed_ = false;
   lock.unlock();
   if (failure) std::rethrow_exception(failure);
 }
 
+void Stream::flush() {
+  if (defers()) wait_until([this] { return !held_; }, this, nullptr);
+  report_failure();
+}
+
 bool Stream::query() {
-  return !defers() && engine().query(engine_stream);
+  bool handed_over = !held_ || in_task();
+  report_failure();
+  return handed_over && engine().query(engine_stream);
 }
 
 void Stream::synchronize() {

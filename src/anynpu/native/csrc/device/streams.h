@@ -3,10 +3,14 @@
 // its backlog, or work that queued behind one has not been handed over yet. Gates are held on the
 // host because a stalled CUDA stream also blocks the first launch of a kernel and empty_cache().
 // There is no thread per stream. Whoever opens a gate runs the backlog behind it.
+//
+// Queued work that throws has nobody to throw to, and its results may have reached any stream. So
+// every stream defers until the next wait on any of them has reported the failure.
 #pragma once
 
 #include <deque>
 #include <functional>
+#include <thread>
 
 #include "device/devices.h"
 
@@ -50,7 +54,7 @@ class ANYNPU_API Stream {
 
   // Whether work from the calling thread must be queued. Work issued by a running task is part of
   // that task, and never is.
-  bool defers() const { return C10_UNLIKELY(held_.load(std::memory_order_acquire)) && !in_task(); }
+  bool defers() const { return C10_UNLIKELY(held_ || failed_) && !in_task(); }
 
   // Holds everything that comes later until `gate` opens.
   void hold_until(std::shared_ptr<Gate> gate);
@@ -62,6 +66,9 @@ class ANYNPU_API Stream {
   bool query();
   void synchronize();
 
+  // Throws, once, what queued work has thrown.
+  static void report_failure();
+
  private:
   friend class Gate;
 
@@ -72,14 +79,15 @@ class ANYNPU_API Stream {
   };
 
   static bool in_task();
+  static std::shared_ptr<Gate> blocker_of(Stream* stream, std::shared_ptr<Gate> gate);
   static void wait_until(const std::function<bool()>& done, Stream* stream, Gate* gate);
   void push(Step step);
   void drain();
 
+  static std::atomic<bool> failed_;
   std::atomic<bool> held_ = false;
-  bool draining_ = false;
+  std::optional<std::thread::id> drainer_;
   std::deque<Step> backlog_;
-  std::exception_ptr failure_;
 };
 
 // While this lives, the calling thread's engine kernels and allocations go to `stream`.

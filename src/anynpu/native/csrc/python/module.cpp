@@ -1,4 +1,5 @@
 // The Python face of the core. Only this library links against Python.
+#include <torch/csrc/Event.h>
 #include <torch/csrc/Exceptions.h>
 #include <torch/csrc/autograd/python_variable.h>
 #include <torch/csrc/utils/pybind.h>
@@ -27,6 +28,12 @@ std::shared_ptr<py::object> shared(py::object object) {
             py::gil_scoped_acquire gil;
             delete held;
           }};
+}
+
+const c10::Event& event_of(py::handle event) {
+  TORCH_CHECK_TYPE(py::isinstance(event, py::module_::import("torch").attr("Event")),
+                   "Expected an npu event, but got ", Py_TYPE(event.ptr())->tp_name);
+  return reinterpret_cast<THPEvent*>(event.ptr())->event;
 }
 
 py::list copy_of(const py::object& sequence) {
@@ -130,6 +137,7 @@ PYBIND11_MODULE(_core, module) {
   module.def("current_device", &current_device);
   module.def("checked_index", [](int64_t index) { return checked_index(index); });
   module.def("set_device", &set_device);
+  module.def("device_id", &device_id);
   module.def("hardware_index", &hardware_index);
   module.def("synchronize", &synchronize_device);
   module.def("default_generator", &default_generator);
@@ -139,7 +147,11 @@ PYBIND11_MODULE(_core, module) {
   module.def("stream_handle", [](c10::Stream stream) { return uintptr_t(&stream_of(stream)); });
   module.def("is_high_priority",
              [](c10::Stream stream) { return stream_of(stream).high_priority; });
+  module.def("elapsed_time", [](py::handle start, py::handle end) {
+    return event_of(start).elapsedTime(event_of(end));
+  });
 
+  module.def("cpu_memory_fraction", &cpu::memory_fraction);
   module.def("set_cpu_memory_fraction", &cpu::set_memory_fraction);
   module.def("cpu_total_memory", &cpu::total_memory);
   module.def("empty_pinned_cache", [] {

@@ -2,6 +2,7 @@
 
 #include <c10/core/CPUAllocator.h>
 #include <c10/core/impl/alloc_cpu.h>
+#include <pthread.h>
 
 #include <fstream>
 
@@ -17,6 +18,11 @@ std::vector<Pool*>& pools = *new std::vector<Pool*>;
 
 class Ranges {
  public:
+  // A DataLoader forks while its thread pins, and the child may free an inherited block.
+  Ranges() {
+    pthread_atfork([] { mutex_.lock(); }, [] { mutex_.unlock(); }, [] { mutex_.unlock(); });
+  }
+
   void add(const void* start, size_t bytes) {
     std::lock_guard lock(mutex_);
     sizes_[uintptr_t(start)] = bytes;
@@ -34,7 +40,7 @@ class Ranges {
   }
 
  private:
-  std::mutex mutex_;
+  static inline std::mutex mutex_;
   std::map<uintptr_t, size_t> sizes_;
 };
 
@@ -135,6 +141,10 @@ EngineMemory& memory() {
 
 void set_memory_fraction(c10::DeviceIndex npu, double fraction) {
   pools.at(npu)->set_limit(total_memory() * fraction);
+}
+
+double memory_fraction(c10::DeviceIndex npu) {
+  return double(pools.at(npu)->limit()) / total_memory();
 }
 
 }  // namespace anynpu::cpu

@@ -15,5 +15,6 @@ EngineMemory& memory();
 
 // Caps a logical device's live bytes at a share of the machine's memory.
 ANYNPU_API void set_memory_fraction(c10::DeviceIndex npu, double fraction);
+ANYNPU_API double memory_fraction(c10::DeviceIndex npu);
 
 }  // namespace anynpu::cpu

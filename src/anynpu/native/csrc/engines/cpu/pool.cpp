@@ -157,6 +157,11 @@ void Pool::empty_cache() {
   high_water_ = stats_.allocated_bytes[0].current;
 }
 
+size_t Pool::limit() {
+  std::lock_guard lock(mutex_);
+  return limit_;
+}
+
 void Pool::set_limit(size_t bytes) {
   std::lock_guard lock(mutex_);
   limit_ = bytes;

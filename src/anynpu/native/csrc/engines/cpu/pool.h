@@ -24,6 +24,7 @@ class Pool {
   static bool owns(void* data);
 
   void empty_cache();
+  size_t limit();
   void set_limit(size_t bytes);
   c10::CachingDeviceAllocator::DeviceStats stats();
   void reset_peak_stats();
