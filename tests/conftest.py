@@ -12,6 +12,7 @@ import torch
 
 import anynpu
 import torch_npu  # noqa: F401
+from anynpu.native import core
 
 
 def pytest_report_header():
@@ -33,6 +34,21 @@ def pytest_runtest_setup(item):
 def plain():
     """The engine's own device. On cuda it has no backward pass once npu is registered."""
     return torch.device(anynpu.engine_name())
+
+
+@pytest.fixture
+def hold():
+    """Holds a stream, by default the current one, and returns the gate that releases it."""
+    gates = []
+
+    def hold(stream=None):
+        gates.append(core.Gate("the test's gate"))
+        gates[-1].hold(torch.npu.current_stream() if stream is None else stream)
+        return gates[-1]
+
+    yield hold
+    for gate in gates:
+        gate.open()
 
 
 @pytest.fixture

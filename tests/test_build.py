@@ -1,0 +1,136 @@
+"""The build on first use, with a shell script for a compiler."""
+
+import os
+import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+from anynpu.native import build
+
+# It logs each call, waits while `pause` exists, and makes the file after -o.
+COMPILER = """#!/bin/sh
+here=$(dirname "$0")
+echo "$@" >> "$here/calls"
+while [ -e "$here/pause" ]; do sleep 0.02; done
+if [ -e "$here/broken" ]; then echo "error: a complaint"; exit 1; fi
+while [ $# -gt 1 ]; do
+  if [ "$1" = -o ]; then echo built > "$2"; fi
+  shift
+done
+"""
+LIBRARIES = {build.CORE_LIBRARY, build.PYTHON_MODULE}
+
+
+@pytest.fixture
+def cache(tmp_path):
+    return tmp_path / "a cache"
+
+
+@pytest.fixture(autouse=True)
+def compiler(tmp_path, monkeypatch):
+    script = tmp_path / "compiler"
+    script.write_text(COMPILER)
+    script.chmod(0o755)
+    monkeypatch.setenv("CXX", str(script))
+    yield script
+    (tmp_path / "pause").unlink(missing_ok=True)
+
+
+def count_builds(tmp_path):
+    return (tmp_path / "calls").read_text().count("-soname")
+
+
+def folders_in(cache):
+    return [path for path in cache.iterdir() if path.is_dir()]
+
+
+def wait_for(condition):
+    deadline = time.monotonic() + 120
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.02)
+
+
+def test_the_core_is_built_once_with_a_progress_line(cache, tmp_path, capsys):
+    folder = build.ensure_built(cache)
+    assert "building the native core" in capsys.readouterr().err
+    assert build.ensure_built(cache) == folder and not capsys.readouterr().err
+    assert set(os.listdir(folder)) == LIBRARIES and count_builds(tmp_path) == 1
+
+
+def test_pytorch_the_compiler_and_the_source_each_select_a_build(
+    cache, compiler, tmp_path, monkeypatch
+):
+    header = tmp_path / "csrc" / "a.h"
+    header.parent.mkdir()
+    monkeypatch.setattr(build, "SOURCE_ROOT", header.parent)
+    folders = set()
+    for change in (
+        lambda: header.write_text("int a;"),
+        lambda: header.write_text("int b;"),
+        lambda: compiler.write_text(COMPILER + "\n"),
+        lambda: monkeypatch.setenv("CXX", f"{compiler} -g"),
+        lambda: monkeypatch.setattr(torch, "__version__", "2.12.99"),
+    ):
+        change()
+        folders.add(build.build_folder(cache, build.Compiler.find()))
+    assert len(folders) == 5
+
+
+def test_concurrent_first_uses_share_one_build(cache, tmp_path, capsys):
+    (tmp_path / "pause").touch()
+    with ThreadPoolExecutor(2) as threads:
+        first = threads.submit(build.ensure_built, cache)
+        try:
+            wait_for((tmp_path / "calls").exists)
+            second = threads.submit(build.ensure_built, cache)
+            wait_for(lambda: "waiting for another process" in capsys.readouterr().err)
+        finally:
+            (tmp_path / "pause").unlink()
+    assert first.result() == second.result() and count_builds(tmp_path) == 1
+
+
+def test_a_killed_build_harms_no_later_one(cache, tmp_path):
+    (tmp_path / "pause").touch()
+    with subprocess.Popen(
+        [sys.executable, "-c", "import torch_npu"],
+        env={**os.environ, "ANYNPU_CACHE_DIR": str(cache)},
+    ) as process:
+        try:
+            wait_for((tmp_path / "calls").exists)
+        finally:
+            process.kill()
+    assert len(folders_in(cache)) == 1
+    (tmp_path / "pause").unlink()
+    folder = build.ensure_built(cache)
+    assert folders_in(cache) == [folder] and set(os.listdir(folder)) == LIBRARIES
+
+
+def test_a_failed_build_shows_the_compilers_words_and_leaves_nothing(cache, tmp_path):
+    (tmp_path / "broken").touch()
+    with pytest.raises(build.BuildError, match="error: a complaint"):
+        build.ensure_built(cache)
+    assert folders_in(cache) == []
+    (tmp_path / "broken").unlink()
+    assert set(os.listdir(build.ensure_built(cache))) == LIBRARIES
+
+
+def test_a_build_that_lost_a_file_is_made_again(cache):
+    (build.ensure_built(cache) / build.CORE_LIBRARY).unlink()
+    assert set(os.listdir(build.ensure_built(cache))) == LIBRARIES
+
+
+def test_a_cache_that_cannot_be_written_names_the_setting(cache):
+    cache.touch()
+    with pytest.raises(build.BuildError, match="Set ANYNPU_CACHE_DIR"):
+        build.ensure_built(cache)
+
+
+def test_missing_python_headers_name_the_package(cache, tmp_path, monkeypatch):
+    monkeypatch.setattr(build.sysconfig, "get_path", lambda name: str(tmp_path))
+    with pytest.raises(build.BuildError, match="python3-dev"):
+        build.ensure_built(cache)
