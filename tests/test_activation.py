@@ -115,5 +115,10 @@ def test_off_registers_nothing_and_needs_no_compiler(run_python):
 @pytest.mark.parametrize("engine", [None, anynpu.engine_name()])
 def test_importing_torch_is_enough_only_if_an_engine_is_named(engine, run_python, tmp_path):
     install_metadata(tmp_path, "anynpu", "[torch.backends]\nanynpu = _anynpu_entry:autoload\n")
-    code = f"import sys; sys.path.append({str(tmp_path)!r}); import torch; print(hasattr(torch, 'npu'))"
+    code = f"""
+        import sys
+        sys.path.append({str(tmp_path)!r})
+        import torch
+        print(hasattr(torch, "npu"))
+        """
     assert run_python(code, ANYNPU_ENGINE=engine).stdout == f"{engine is not None}\n"

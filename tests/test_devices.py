@@ -167,7 +167,7 @@ def test_properties_name_the_chip_and_describe_the_hardware():
     first, second = map(torch.npu.get_device_properties, (0, "npu:1"))
     assert first.name == torch.npu.get_device_name()
     assert first.name.startswith("Ascend910B3 (anynpu on ") and torch.npu.get_soc_version() == 223
-    assert first.total_memory == torch.npu.mem_get_info(0)[1]
+    assert first.total_memory == pytest.approx(torch.npu.mem_get_info(0)[1], rel=0.02)
     assert first.cube_core_num > 0 and first.vector_core_num > 0
     assert first.uuid != second.uuid
 

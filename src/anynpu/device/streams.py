@@ -52,7 +52,7 @@ class Stream(torch.Stream):
 
 
 class Event(torch.Event):
-    """A point in a stream, for ordering and timing. It belongs to the device of its first record."""
+    """A point in a stream, for ordering and timing. Its first record fixes its device."""
 
     def __new__(
         cls, enable_timing: bool = False, blocking: bool = False, interprocess: bool = False

@@ -142,7 +142,7 @@ def _build(folder: Path, compiler: Compiler) -> None:
 
 
 def _compile(work: Path, compiler: Compiler) -> dict[str, Path]:
-    """Compiles each folder of sources as one unit: parsing PyTorch's headers is most of the time."""
+    """Compiles each folder as one unit: most of the time goes on PyTorch's headers."""
     units: dict[str, list[Path]] = {}
     for source in sorted(SOURCE_ROOT.rglob("*.cpp")):
         units.setdefault(source.relative_to(SOURCE_ROOT).parts[0], []).append(source)

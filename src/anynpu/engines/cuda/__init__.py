@@ -10,7 +10,7 @@ from anynpu.native import core
 
 
 def why_unusable() -> str | None:
-    """What keeps PyTorch from using a GPU, if anything. Unlike `is_available`, it spoils no fork."""
+    """What keeps PyTorch from using a GPU, if anything. Unlike `is_available`, spoils no fork."""
     if torch.version.cuda is None:
         return f"PyTorch {torch.__version__} was built without CUDA"
     try:
