@@ -8,7 +8,7 @@ import torch
 from anynpu.device.devices import Device, index_of
 from anynpu.native import core
 
-_NPU = int(torch._C._autograd.DeviceType.PrivateUse1)
+_NPU = torch._C._autograd.DeviceType.PrivateUse1.value
 
 
 class Stream(torch.Stream):

@@ -24,13 +24,13 @@ def _like(on_host: Any) -> _TensorType:
     return _TensorType(f"torch.npu.{on_host.__name__}", (), members)
 
 
-BFloat16Tensor = _like(torch.BFloat16Tensor)  # type: ignore[attr-defined]
+BFloat16Tensor = _like(torch.BFloat16Tensor)
 BoolTensor = _like(torch.BoolTensor)
 ByteTensor = _like(torch.ByteTensor)
 CharTensor = _like(torch.CharTensor)
 DoubleTensor = _like(torch.DoubleTensor)
 FloatTensor = _like(torch.FloatTensor)
-HalfTensor = _like(torch.HalfTensor)  # type: ignore[attr-defined]
+HalfTensor = _like(torch.HalfTensor)
 IntTensor = _like(torch.IntTensor)
 LongTensor = _like(torch.LongTensor)
 ShortTensor = _like(torch.ShortTensor)

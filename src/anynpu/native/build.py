@@ -146,7 +146,7 @@ def _compile(work: Path, compiler: Compiler) -> dict[str, Path]:
     units: dict[str, list[Path]] = {}
     for source in sorted(SOURCE_ROOT.rglob("*.cpp")):
         units.setdefault(source.relative_to(SOURCE_ROOT).parts[0], []).append(source)
-    flags = [
+    flags: list[str | Path] = [
         *_COMPILE_FLAGS,
         f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}",
         *("-I", SOURCE_ROOT),
