@@ -4,6 +4,7 @@
 #include <ATen/core/Tensor.h>
 #include <ATen/ops/cat.h>
 #include <ATen/ops/empty_like.h>
+#include <ATen/ops/histc.h>
 #include <ATen/ops/sigmoid_backward.h>
 #include <ATen/ops/tanh_backward.h>
 #include <ATen/ops/zeros_like.h>
@@ -88,6 +89,14 @@ std::tuple<Tensor, Tensor> dropout(const Tensor& input, double p, std::optional<
   return {input.mul(mask).mul_(p == 1 ? 0 : 1 / (1 - p)), mask};
 }
 
+// A GPU counts integers too, and mixture-of-experts models rely on that off the CPU.
+Tensor histogram(const Tensor& input, int64_t bins, const at::Scalar& min, const at::Scalar& max) {
+  bool integral = at::isIntegralType(input.scalar_type(), /*includeBool=*/false);
+  Tensor values = integral ? input.to(at::kDouble) : input;
+  Tensor counts = values.new_empty({std::max<int64_t>(bins, 0)});
+  return at::histc_out(counts, values, bins, min, max).to(input.scalar_type());
+}
+
 }  // namespace
 
 void register_kernels() {
@@ -99,6 +108,7 @@ void register_kernels() {
 
   auto& npu = aten_library(c10::DispatchKey::PrivateUse1);
   npu.impl("native_dropout", &dropout);
+  npu.impl("histc", &histogram);
 }
 
 }  // namespace anynpu::cpu
