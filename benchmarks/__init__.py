@@ -1,0 +1,1 @@
+"""anynpu's benchmark. docs/benchmarks.md describes the method and how to add a row."""

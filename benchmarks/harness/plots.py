@@ -1,0 +1,61 @@
+"""A run's results as pictures: one for each group of rows, with a panel for each row."""
+
+from pathlib import Path
+
+import matplotlib
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from benchmarks.harness import table
+
+_OURS, _PEER, _TARGET = "#2b6cb0", "#a0aec0", "#c53030"
+# Text stays text and identifiers are fixed, so the same results give the same small file.
+_STYLE = {"svg.fonttype": "none", "svg.hashsalt": "anynpu", "font.size": 9}
+
+
+def draw(run: dict, folder: Path) -> list[Path]:
+    groups: dict[str, list[dict]] = {}
+    for row in run["rows"]:
+        if row["verdict"] != "failed":
+            groups.setdefault(row["name"].partition("/")[0], []).append(row)
+    paths = []
+    for group, rows in groups.items():
+        paths.append(folder / f"{run['machine']['engine']}-{group}.svg")
+        heights = [0.35 + 0.25 * len(row["sides"]) for row in rows]
+        with matplotlib.rc_context(_STYLE):
+            picture = Figure(figsize=(8, sum(heights)), layout="constrained")
+            panels = picture.subplots(len(rows), squeeze=False, height_ratios=heights)
+            for panel, row in zip(panels.flat, rows, strict=True):
+                _draw_row(panel, row)
+            picture.savefig(paths[-1], metadata={"Date": None})
+    return paths
+
+
+def _draw_row(panel: Axes, row: dict) -> None:
+    for place, side in enumerate(row["sides"]):
+        median, (low, high) = side["median"], side["quartiles"]
+        whiskers = [[max(median - low, 0)], [max(high - median, 0)]]
+        panel.barh(place, median, xerr=whiskers, color=_PEER if place else _OURS)
+        text = table.quantity(median, row["unit"])
+        panel.text(1.01, place, text, va="center", transform=panel.get_yaxis_transform())
+    for limit in _limits(row):
+        panel.axvline(limit, color=_TARGET, linestyle="--")
+    figure = table.figure(row, row["figure"]["median"])
+    panel.set_title(f"{row['title']}: {figure}", loc="left", fontsize="medium")
+    panel.set_yticks(range(len(row["sides"])), [side["label"] for side in row["sides"]])
+    panel.set_xticks([])
+    panel.invert_yaxis()
+    panel.spines[["top", "right", "bottom"]].set_visible(False)
+
+
+def _limits(row: dict) -> list[float]:
+    """Where our bar would end if it just met the target."""
+    target = row["target"]
+    peer = next((side["median"] for side in row["sides"] if side["label"] == row["peer"]), None)
+    limit = {
+        "ratio": lambda bound: peer * bound,
+        "speedup": lambda bound: peer / bound,
+        "excess": lambda bound: peer + bound,
+        "absolute": lambda bound: bound,
+    }[target["figure"]]
+    return [limit(bound) for bound in (target["at_most"], target["at_least"]) if bound is not None]

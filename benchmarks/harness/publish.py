@@ -1,0 +1,60 @@
+"""Writes results to a folder, and into the documentation's page."""
+
+import json
+from pathlib import Path
+
+from benchmarks.harness import plots, table
+
+RESULTS_MARK = "<!-- The benchmark writes everything below this line. -->\n"
+
+
+def save(run: dict, folder: Path) -> Path:
+    """Writes the JSON, the plots, and a table that shows them. Returns the JSON's path."""
+    path = save_json(run, folder)
+    path.with_suffix(".md").write_text(_section(run, folder, folder), encoding="utf-8")
+    return path
+
+
+def save_json(run: dict, folder: Path) -> Path:
+    path = _json_path(run, folder)
+    folder.mkdir(parents=True, exist_ok=True)
+    path.write_text(json.dumps(run, indent=1) + "\n")
+    return path
+
+
+def update_page(run: dict, page: Path) -> None:
+    """Rewrites the page's results from the JSON files in the folder of the same name.
+
+    The run replaces its engine's file. Rows that it left out stay if the machine is the same.
+    """
+    if run["quick"]:
+        raise ValueError("a quick run's figures mean nothing, so they cannot go into the docs")
+    introduction, mark, _ = page.read_text(encoding="utf-8").partition(RESULTS_MARK)
+    if not mark:
+        raise ValueError(f"{page} lacks the line {RESULTS_MARK.strip()}")
+    folder = page.with_suffix("")
+    save_json(_with_earlier_rows(run, _json_path(run, folder)), folder)
+    for plot in folder.glob("*.svg"):
+        plot.unlink()
+    runs = (json.loads(path.read_text()) for path in sorted(folder.glob("*.json")))
+    sections = "\n".join(_section(run, folder, page.parent) for run in runs)
+    page.write_text(f"{introduction}{mark}\n## Results\n\n{sections}", encoding="utf-8")
+
+
+def _json_path(run: dict, folder: Path) -> Path:
+    return folder / f"{run['machine']['engine']}.json"
+
+
+def _with_earlier_rows(run: dict, path: Path) -> dict:
+    earlier = json.loads(path.read_text()) if path.exists() else run
+    if earlier["machine"] != run["machine"]:
+        return run
+    rows = {row["name"]: row for row in earlier["rows"] + run["rows"]}
+    return {**run, "rows": list(rows.values())}
+
+
+def _section(run: dict, folder: Path, links_from: Path) -> str:
+    pictures = "".join(
+        f"\n![{path.stem}]({path.relative_to(links_from)})\n" for path in plots.draw(run, folder)
+    )
+    return f"### The `{run['machine']['engine']}` engine\n\n{table.markdown(run)}{pictures}"

@@ -1,0 +1,66 @@
+"""Turns a row's samples into its result, which is plain data for JSON."""
+
+import dataclasses
+import statistics
+
+import numpy
+
+from benchmarks.harness.rows import Row, Target
+
+_FIGURES = {
+    "ratio": lambda ours, peer: ours / peer,
+    "speedup": lambda ours, peer: peer / ours,
+    "excess": lambda ours, peer: ours - peer,
+}
+
+
+def summarise(row: Row, samples: list[list[float]]) -> dict:
+    """The figure is taken round by round, so that what slows both sides of a round cancels."""
+    sides = [
+        {"label": side.label, **_statistics(values), "samples": values}
+        for side, values in zip(row.sides, samples, strict=True)
+    ]
+    ours, *peers = sides
+    peer = min(peers, key=lambda side: side["median"], default=None)
+    if row.target.figure == "absolute":
+        figure = _statistics(ours["samples"])
+    else:
+        compare = _FIGURES[row.target.figure]
+        figure = _statistics(list(map(compare, ours["samples"], peer["samples"])))
+    return {
+        **_heading(row),
+        "sides": sides,
+        "peer": peer and peer["label"],
+        "figure": figure,
+        "verdict": _verdict(row.target, figure["median"]),
+    }
+
+
+def failure(row: Row, error: str) -> dict:
+    return {**_heading(row), "verdict": "failed", "error": error}
+
+
+def _heading(row: Row) -> dict:
+    return {
+        "name": row.name,
+        "title": row.title,
+        "unit": row.unit,
+        "work": row.work,
+        "target": dataclasses.asdict(row.target),
+    }
+
+
+def _statistics(values: list[float]) -> dict:
+    quartiles = numpy.quantile(values, [0.25, 0.75]).tolist()
+    return {"median": statistics.median(values), "quartiles": quartiles}
+
+
+def _verdict(target: Target, figure: float) -> str:
+    checks = []
+    if target.at_most is not None:
+        checks.append(figure <= target.at_most)
+    if target.at_least is not None:
+        checks.append(figure >= target.at_least)
+    if not checks:
+        return "no target"
+    return "met" if all(checks) else "missed"

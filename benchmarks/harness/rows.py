@@ -1,0 +1,67 @@
+"""How a workload describes a row of the table. A description is cheap: it holds no tensor."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Literal, TypeVar
+
+import torch
+
+from benchmarks.harness.meters import Meter
+
+T = TypeVar("T")
+Prepare = Callable[[torch.device], Meter]
+
+
+@dataclass(frozen=True)
+class Context:
+    engine: str
+    quick: bool
+
+    def pick(self, *, cpu: T, cuda: T, quick: T) -> T:
+        """The size that suits this run."""
+        return quick if self.quick else {"cpu": cpu, "cuda": cuda}[self.engine]
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """The type in which the engine is normally used."""
+        return {"cpu": torch.float32, "cuda": torch.bfloat16}[self.engine]
+
+
+@dataclass(frozen=True)
+class Target:
+    """A row's figure and its bound. With no bound, the figure is only reported.
+
+    The figure is ours / peer for "ratio", peer / ours for "speedup", ours - peer for "excess",
+    and ours alone for "absolute". Of several peers, the one with the lowest median counts.
+    """
+
+    figure: Literal["ratio", "speedup", "excess", "absolute"]
+    at_most: float | None = None
+    at_least: float | None = None
+
+
+@dataclass(frozen=True)
+class Side:
+    """One contestant. A plain side gets the engine's own device, in a process with no npu."""
+
+    label: str
+    prepare: Prepare
+    plain: bool = False
+
+
+@dataclass(frozen=True)
+class Row:
+    name: str  # "group/what": one plot is drawn for each group
+    title: str
+    target: Target
+    sides: Sequence[Side]  # ours, then the peers
+    unit: str = "s"
+    work: tuple[float, str] | None = None  # what one step does, such as (2e9, "FLOP"), for a rate
+    rounds: int = 21
+    fresh_processes: bool = False  # for every round, when a process's history would show
+    tolerance: float = 1e-2  # the relative error allowed between the sides' outputs
+
+
+def against_plain(prepare: Prepare) -> list[Side]:
+    """The same code on npu and on the plain engine."""
+    return [Side("npu", prepare), Side("plain", prepare, plain=True)]

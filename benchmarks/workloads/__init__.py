@@ -1,0 +1,13 @@
+"""What is measured. Each module is a group of rows, and yields them from `rows(context)`."""
+
+from collections.abc import Iterator
+
+from benchmarks.harness import Context, Row
+from benchmarks.workloads import compiled, eager, kernels, memory, startup
+
+GROUPS = (eager, kernels, compiled, memory, startup)
+
+
+def rows(context: Context) -> Iterator[Row]:
+    for group in GROUPS:
+        yield from group.rows(context)
