@@ -1,0 +1,55 @@
+# Each target sets up what it needs in .venv. ARGS goes to the program: make demo ARGS=--help
+
+PYTHON ?= python3
+VENV ?= .venv
+TORCH := torch==2.13.0
+BIN := $(VENV)/bin
+CXX_SOURCES = $(shell find src tests examples benchmarks -name '*.cpp' -o -name '*.h')
+# One worker a core and one thread a worker: more threads would only fight for the cores.
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses=auto --maxprocesses=16
+
+.PHONY: help demo test sweep bench lint format native clean
+.NOTPARALLEL:
+
+help: ## List the targets
+	@sed -n 's/^\([a-z]*\):.*## /\1\t/p' Makefile
+
+demo: $(VENV)/.demo native ## Generate text on npu, eager and compiled
+	$(BIN)/python examples/generate.py $(ARGS)
+
+test: $(VENV)/.test native ## Run the tests
+	$(PYTEST) $(ARGS)
+
+sweep: $(VENV)/.test native ## Compare every OpInfo entry with the plain engine
+	$(PYTEST) tests/opinfo --sweep $(ARGS)
+
+bench: $(VENV)/.bench native ## Measure npu against the plain engine
+	$(BIN)/python -m benchmarks $(ARGS)
+
+lint: $(VENV)/.lint ## Check style and types
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy src
+	$(BIN)/clang-format --dry-run --Werror $(CXX_SOURCES)
+
+format: $(VENV)/.lint ## Format the Python and the C++
+	$(BIN)/ruff format .
+	$(BIN)/clang-format -i $(CXX_SOURCES)
+
+native: $(VENV)/.package ## Build the native core, if its sources have changed
+	$(BIN)/python -c "import anynpu"
+
+clean: ## Remove the virtual environment and the build products
+	rm -rf .venv build dist src/*.egg-info
+
+# PyTorch comes first and alone, or pip would resolve the package's range to the newest release.
+$(VENV)/.package: pyproject.toml
+	$(PYTHON) -c "import sys; sys.version_info >= (3, 11) or sys.exit('anynpu needs Python 3.11 or later: make PYTHON=...')"
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install $(TORCH)
+	$(BIN)/python -m pip install --editable .
+	touch $@
+
+$(addprefix $(VENV)/., demo test bench lint): $(VENV)/.%: $(VENV)/.package
+	$(BIN)/python -m pip install --editable ".[$*]"
+	touch $@
