@@ -324,6 +324,27 @@ class TestHeldStream:
 
         torch.testing.assert_close(train(held), train(contextlib.nullcontext), atol=1e-4, rtol=1e-4)
 
+    @pytest.mark.parametrize("dtype", [torch.float64, torch.float32, torch.bfloat16], ids=str)
+    @pytest.mark.parametrize("mode", ["sum", "mean"])
+    def test_what_kernels_save_for_backward(self, dtype, mode):
+        bags = nn.EmbeddingBag(10, 8, mode=mode, include_last_offset=True)
+        norms = nn.Sequential(nn.LayerNorm(8), nn.BatchNorm1d(8), nn.GroupNorm(2, 8))
+        parameters = list(nn.ModuleList([bags, norms]).to("npu", dtype).parameters())
+        indices, offsets = torch.arange(9).npu(), torch.tensor([0, 2, 5, 9]).npu()
+
+        def results():
+            with torch.no_grad():
+                looked_up = F.embedding_bag(
+                    indices, bags.weight.detach(), offsets, mode=mode, include_last_offset=True
+                )
+            return looked_up, torch.autograd.grad(
+                norms(bags(indices, offsets)).sin().sum(), parameters
+            )
+
+        with held():
+            found = results()
+        torch.testing.assert_close(found, results())
+
     @pytest.mark.parametrize("cell", [nn.LSTMCell, nn.GRUCell])
     def test_recurrent_cells(self, cell):
         model, batch = cell(4, 6).npu(), torch.randn(3, 4, device="npu")

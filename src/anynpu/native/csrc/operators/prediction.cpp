@@ -10,6 +10,8 @@ namespace {
 
 using at::Tensor;
 
+constexpr std::array<int64_t, 1> kNothing = {0};
+
 bool is_dense(const Tensor& tensor) {
   return !tensor.defined() || (tensor.layout() == c10::kStrided && !tensor.is_nested());
 }
@@ -73,23 +75,56 @@ bool keeps_private_state(const c10::FunctionSchema& schema, const c10::Stack& ar
   return efficient_attention && argument("dropout_p").toDouble() != 0;
 }
 
-// Meta kernels answer for CUDA. These answer for the device of their arguments, and read no data.
-bool asks_for_device(const c10::FunctionSchema& schema) {
-  return schema.name() == "aten::_embedding_bag" ||
-         schema.name() == "aten::_embedding_bag_forward_only";
+// The CPU keeps a norm's statistics in the dtype of its parameters, and none outside training.
+void correct_statistics(const c10::Stack& arguments, bool saved, c10::Stack& results) {
+  c10::ScalarType dtype = arguments[0].toTensor().scalar_type();
+  for (const c10::IValue& argument : arguments) {
+    for_each_tensor(argument, [&](const Tensor& tensor) {
+      if (tensor.defined()) dtype = tensor.scalar_type();
+    });
+  }
+  for (int position : {1, 2}) {
+    const Tensor& statistic = results[position].toTensor();
+    results[position] = Tensor(
+        at::detail::empty_meta(saved ? statistic.sizes() : c10::IntArrayRef(kNothing), dtype));
+  }
 }
 
-// Outside training, CUDA's batch norm returns the running statistics and the CPU's returns none.
-void drop_unsaved_statistics(const c10::FunctionSchema& schema, const c10::Stack& arguments,
-                             c10::Stack& results) {
+// The CPU leaves out the bag of each index when it can sum whole rows.
+void correct_bags(const c10::FunctionSchema& schema, const c10::Stack& arguments,
+                  c10::Stack& results) {
+  constexpr int64_t kSum = 0, kMax = 2;
+  auto argument = [&](std::string_view which) { return argument_named(schema, arguments, which); };
+  Tensor table = argument("weight").toTensor();
+  Tensor scales = argument("per_sample_weights").toOptional<Tensor>().value_or(Tensor());
+  int64_t mode = argument("mode").toInt();
+  bool sums_rows = mode == kSum && table.scalar_type() != c10::kDouble && table.stride(1) == 1 &&
+                   argument("padding_idx").toInt() < 0 &&
+                   (!scales.defined() || scales.stride(0) == 1);
+  if (sums_rows) results[1].toTensor().resize_(kNothing);
+
+  bool counts_bags = mode != kSum || schema.name() == "aten::_embedding_bag";
+  int64_t bags = (counts_bags ? results[0] : argument("offsets")).toTensor().size(0);
+  results[2].toTensor().resize_({bags});
+  if (mode != kMax) results[3].toTensor().resize_({bags});
+}
+
+// Meta kernels answer for CUDA, and the CPU saves other things for some backward passes.
+void correct_for_cpu(const c10::FunctionSchema& schema, const c10::Stack& arguments,
+                     c10::Stack& results) {
   const std::string& name = schema.name();
-  bool batch_norm = name == "aten::native_batch_norm" ||
-                    name.starts_with("aten::_native_batch_norm_legit") ||
-                    name == "aten::_batch_norm_no_update";
-  if (!batch_norm || engine().type != c10::kCPU) return;
-  std::optional<int> training = schema.argumentIndexWithName("training");
-  if (training && arguments[*training].toBool()) return;
-  for (int statistic : {1, 2}) results[statistic].toTensor().resize_({0});
+  if (std::ranges::any_of(schema.arguments(), &c10::Argument::is_out)) return;
+  if (name == "aten::native_batch_norm" || name == "aten::_native_batch_norm_legit") {
+    correct_statistics(arguments, argument_named(schema, arguments, "training").toBool(), results);
+  } else if (name == "aten::_native_batch_norm_legit_no_training" ||
+             name == "aten::_batch_norm_no_update") {
+    correct_statistics(arguments, /*saved=*/false, results);
+  } else if (name == "aten::native_layer_norm" || name == "aten::native_group_norm" ||
+             name == "aten::_batch_norm_with_update") {
+    correct_statistics(arguments, /*saved=*/true, results);
+  } else if (name == "aten::_embedding_bag" || name == "aten::_embedding_bag_forward_only") {
+    correct_bags(schema, arguments, results);
+  }
 }
 
 }  // namespace
@@ -103,8 +138,7 @@ std::optional<c10::Stack> predict_results(const c10::OperatorHandle& op, const S
   }
 
   c10::Stack meta_arguments = arguments;
-  auto describe = asks_for_device(schema) ? &stand_in : &to_meta;
-  for (c10::IValue& argument : meta_arguments) replace_tensors(argument, describe);
+  for (c10::IValue& argument : meta_arguments) replace_tensors(argument, to_meta);
   if (signature.device >= 0) meta_arguments[signature.device] = c10::Device(c10::kMeta);
   if (signature.generator >= 0) meta_arguments[signature.generator] = c10::IValue();
   c10::Stack results = meta_arguments;
@@ -114,7 +148,7 @@ std::optional<c10::Stack> predict_results(const c10::OperatorHandle& op, const S
     return std::nullopt;  // the engine's kernel will succeed, or say what is wrong
   }
   if (!all_dense(results)) return std::nullopt;
-  drop_unsaved_statistics(schema, arguments, results);
+  if (engine().type == c10::kCPU) correct_for_cpu(schema, arguments, results);
 
   for (size_t i = 0; i < arguments.size(); ++i) {
     if (signature.arguments[i].written) resize_like(arguments[i], meta_arguments[i]);
