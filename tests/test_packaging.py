@@ -14,6 +14,8 @@ import pytest
 import anynpu
 
 ROOT = Path(__file__).parents[1]
+PIP = (sys.executable, "-m", "pip")
+OFFLINE = ("--no-index", "--no-deps", "--no-build-isolation", "--no-cache-dir")
 RUN_A_MODEL = """
 import sys, torch, torch_npu, anynpu
 for module in (anynpu, torch_npu):
@@ -56,9 +58,8 @@ class Installation:
         packages = Path(sysconfig.get_path("purelib", "venv", {"base": folder}))
         borrowed = [path for path in sys.path if path and Path(path) not in (ROOT, ROOT / "src")]
         (packages / "borrowed.pth").write_text("\n".join(borrowed))
-        offline = ("--no-index", "--no-deps", "--no-build-isolation", "--ignore-installed")
         python = ("--python", folder / "bin/python")
-        run(sys.executable, "-m", "pip", *python, "install", *offline, requirement, folder=folder)
+        run(*PIP, *python, "install", *OFFLINE, "--ignore-installed", requirement, folder=folder)
 
     def run(self, program, *arguments, **variables):
         return run(self.folder / "bin" / program, *arguments, folder=self.folder, **variables)
@@ -77,8 +78,10 @@ def copy_project(folder):
 def wheel(tmp_path_factory):
     """Built from the source distribution, so a file that either one lacks is noticed."""
     project = copy_project(tmp_path_factory.mktemp("project"))
-    run(sys.executable, "-m", "build", "--no-isolation", folder=project)
-    (path,) = project.glob("dist/*.whl")
+    build_sdist = "from setuptools.build_meta import build_sdist; build_sdist('.')"
+    run(sys.executable, "-c", build_sdist, folder=project)
+    run(*PIP, "wheel", *OFFLINE, *project.glob("*.tar.gz"), folder=project)
+    (path,) = project.glob("*.whl")
     return path
 
 
