@@ -54,7 +54,7 @@ def _autocast(original: Callable[..., Any], variable: Any, args: Any, kwargs: An
     _tracer, given, named = args
     call = inspect.signature(npu.amp.autocast).bind(*given, **named)
     call.apply_defaults()
-    return AutocastModeVariable.create(torch.autocast, ["npu"], call.arguments)
+    return AutocastModeVariable.create(torch.autocast, ["npu"], call.arguments)  # type: ignore[arg-type]
 
 
 def _break_at_streams(original: Callable[..., Any], variable: Any, args: Any, kwargs: Any) -> Any:
