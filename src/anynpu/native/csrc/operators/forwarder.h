@@ -31,8 +31,7 @@ class Forwarder final : public c10::OperatorKernel {
 
 // The engine's key for dense, sparse or nested tensors.
 inline c10::DispatchKey engine_key(c10::DispatchKey functionality = c10::DispatchKey::Dense) {
-  return c10::toRuntimePerBackendFunctionalityKey(functionality,
-                                                  engine().backend);
+  return c10::toRuntimePerBackendFunctionalityKey(functionality, engine().backend);
 }
 
 }  // namespace anynpu
