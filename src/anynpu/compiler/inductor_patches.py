@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 import wrapt
-from torch._inductor import compile_fx
+from torch._inductor import compile_fx, config
 from torch._inductor.codegen.common import custom_backend_passes
 from torch._inductor.custom_graph_pass import CustomGraphModulePass, get_hash_for_files
 from torch._inductor.fx_passes import pad_mm
@@ -37,7 +37,10 @@ def _compile_for_engine(original: Callable[..., Any], _: None, args: Any, kwargs
     static = kwargs["static_input_idxs"]
     inputs = _engine_inputs(inputs, static)
     BoxedBool.disable(kwargs["cudagraphs"])
-    graph = original(module, inputs, compile_fx.get_input_idxs_to_check(inputs, static), **kwargs)
+    to_check = compile_fx.get_input_idxs_to_check(inputs, static)
+    # PyTorch 2.11 forgets the C++ wrapper's settings by the time it compiles a backward graph.
+    with config.patch(compile_fx.get_cpp_wrapper_config() if kwargs["cpp_wrapper"] else {}):
+        graph = original(module, inputs, to_check, **kwargs)
     if not isinstance(graph, CompiledFxGraph) or graph.output_strides is None:
         raise NotImplementedError(f"Inductor's {type(graph).__name__} is not available for npu")
     return CompiledNpuGraph.adopt(graph, traced.finish(graph.output_strides), needs)
