@@ -5,7 +5,7 @@ import sys
 
 import torch
 
-from anynpu import compiler, engines, npu, ops, settings, versions
+from anynpu import compiler, engines, graphs, npu, ops, settings, versions
 from anynpu.device import patches, properties
 from anynpu.native import core
 
@@ -35,6 +35,7 @@ def activate() -> None:
     alias_npu_module("torch.npu")
     torch.utils.generate_methods_for_privateuse1_backend(for_storage=True)
     patches.apply()
+    graphs.register()
     ops.register()
     compiler.register()
 

@@ -72,6 +72,7 @@ from anynpu.device.random import (
 )
 from anynpu.device.streams import (
     Event,
+    ExternalStream,
     Stream,
     StreamContext,
     _set_stream_by_id,
@@ -92,6 +93,14 @@ from anynpu.device.tensor_types import (
     IntTensor,
     LongTensor,
     ShortTensor,
+)
+from anynpu.graphs.capture import NPUGraph, graph, graph_pool_handle
+from anynpu.graphs.groups import (
+    ExternalEvent,
+    graph_task_group_begin,
+    graph_task_group_end,
+    graph_task_update_begin,
+    graph_task_update_end,
 )
 
 

@@ -60,6 +60,10 @@ def cache_dir() -> Path:
     return Path(os.environ.get("ANYNPU_CACHE_DIR") or user_caches / "anynpu").expanduser().resolve()
 
 
+def collects_before_capture() -> bool:
+    return _choice("TORCH_NPUGRAPH_GC", ("0", "1"), "0") == "1"
+
+
 def _choice(name: str, choices: Collection[str], default: str) -> str:
     value = os.environ.get(name) or default
     if value not in choices:

@@ -45,6 +45,7 @@ class CompiledNpuGraph(CompiledFxGraph):
             output_devices=boundary.output_devices,
             allocate_outputs=None if writes_host else boundary.allocate_outputs,
             randomness=self.needs.randomness,
+            name="torch.compile",
         )
         return task.submit
 

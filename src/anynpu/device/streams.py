@@ -1,11 +1,13 @@
 """Streams and events. See Note [Held streams] in the core for how they order work."""
 
 import contextlib
+import enum
+import threading
 from typing import Any, Self
 
 import torch
 
-from anynpu.device.devices import Device, index_of
+from anynpu.device.devices import Device, index_of, is_initialized
 from anynpu.native import core
 
 _NPU = torch._C._autograd.DeviceType.PrivateUse1.value
@@ -51,6 +53,33 @@ class Stream(torch.Stream):
         return f"<torch.npu.Stream device={self.device} npu_stream={self.npu_stream:#x}>"
 
 
+class ExternalStream(Stream):
+    """The stream behind a handle, such as `Stream.npu_stream`. It can replay, but not capture."""
+
+    def __new__(cls, stream_ptr: int, device: Device = None) -> Self:
+        index = index_of(device)
+        identity = {"stream_id": core.stream_id_of(index, stream_ptr), "device_index": index}
+        return super().__new__(cls, **identity, device_type=_NPU)
+
+
+class _ExternalSelection(threading.local):
+    """The core sees only the stream behind an ExternalStream, so Python remembers the selection."""
+
+    def __init__(self) -> None:
+        self.by_device: dict[int, ExternalStream] = {}
+
+
+_external = _ExternalSelection()
+
+
+class Reserved(enum.IntEnum):
+    """Streams that `Stream()` never returns, so that a user's work cannot hold them up."""
+
+    CAPTURE = 0
+    UPDATE = 1
+    COMPILED_CAPTURE = 2
+
+
 class Event(torch.Event):
     """A point in a stream, for ordering and timing. Its first record fixes its device."""
 
@@ -62,10 +91,10 @@ class Event(torch.Event):
         return super().__new__(cls, "npu", enable_timing=enable_timing, blocking=blocking)
 
     def record(self, stream: torch.Stream | None = None) -> None:
-        super().record(current_stream() if stream is None else _checked(stream))
+        super().record(own_or_current(stream, "Event.record"))
 
     def wait(self, stream: torch.Stream | None = None) -> None:
-        super().wait(current_stream() if stream is None else _checked(stream))
+        super().wait(own_or_current(stream, "Event.wait"))
 
     def elapsed_time(self, end_event: torch.Event) -> float:
         """Milliseconds between two completed events. PyTorch's own method refuses a subclass."""
@@ -102,19 +131,41 @@ def set_stream(stream: torch.Stream | None) -> None:
     if stream is not None:
         core.set_stream(_checked(stream))
         core.set_device(stream.device_index)
+        _external.by_device.pop(stream.device_index, None)
+        if isinstance(stream, ExternalStream):
+            _external.by_device[stream.device_index] = stream
 
 
 def current_stream(device: Device = None) -> Stream:
     index = index_of(device)
-    return Stream(stream_id=core.current_stream_id(index), device_index=index, device_type=_NPU)
+    stream_id = core.current_stream_id(index)
+    external = _external.by_device.get(index)
+    if external is not None and external.stream_id == stream_id:
+        return external
+    return Stream(stream_id=stream_id, device_index=index, device_type=_NPU)
 
 
 def default_stream(device: Device = None) -> Stream:
     return Stream(stream_id=0, device_index=index_of(device), device_type=_NPU)
 
 
+def reserved_stream(purpose: Reserved, device: Device = None) -> Stream:
+    index = index_of(device)
+    stream_id = core.reserved_stream_id(index, purpose)
+    return Stream(stream_id=stream_id, device_index=index, device_type=_NPU)
+
+
 def is_current_stream_capturing() -> bool:
-    return False
+    """Initialises nothing."""
+    return is_initialized() and core.is_capturing()
+
+
+def own_or_current(stream: torch.Stream | None, call: str) -> torch.Stream:
+    """`stream`, or else the current one, for a call that takes no ExternalStream."""
+    stream = current_stream() if stream is None else _checked(stream)
+    if isinstance(stream, ExternalStream):
+        raise RuntimeError(f"{call} does not support an ExternalStream, but got {stream!r}")
+    return stream
 
 
 def _set_stream_by_id(stream_id: int, device_index: int, device_type: int) -> None:

@@ -7,11 +7,23 @@ std::shared_ptr<Event::Mark> Event::mark() const {
   return mark_;
 }
 
+std::shared_ptr<Event::Mark> Event::uncaptured_mark() const {
+  std::shared_ptr<Mark> point = mark();
+  TORCH_CHECK(
+      !point->captured || !point->captured->is_live(),
+      "An event that was recorded in a capture cannot be queried or waited for by the host.");
+  return point;
+}
+
 void Event::record(Stream& stream) {
+  std::shared_ptr<CapturedPoint> captured;
+  if (stream.capture() && stream.recorder()) captured = stream.capture()->mark(stream);
   std::unique_lock lock(mutex_);
   if (mark_.use_count() != 1) mark_ = std::make_shared<Mark>(Mark{engine().new_event(timing_)});
-  if (!stream.defers()) {
-    mark_->reached = nullptr;
+  mark_->captured = captured;
+  mark_->reached = nullptr;
+  if (captured) return;
+  if (!stream.is_held()) {
     mark_->engine_event->record(stream.engine_stream);
     return;
   }
@@ -26,20 +38,23 @@ void Event::record(Stream& stream) {
 
 void Event::block(Stream& stream) const {
   std::shared_ptr<Mark> point = mark();
+  if (point->captured && point->captured->is_live()) return point->captured->block(stream);
+  // A graph cannot depend on work outside it. That is the business of whoever replays it.
+  if (point->captured || (stream.capture() && stream.recorder())) return;
   if (point->is_queued()) stream.hold_until(point->reached);
   auto block = [point, &stream] { point->engine_event->block(stream.engine_stream); };
-  stream.defers() ? stream.enqueue(block) : block();
+  stream.is_held() ? stream.enqueue(block) : block();
 }
 
 bool Event::query() const {
-  std::shared_ptr<Mark> point = mark();
+  std::shared_ptr<Mark> point = uncaptured_mark();
   bool handed_over = !point->is_queued();
   Stream::report_failure();
   return handed_over && point->engine_event->query();
 }
 
 void Event::synchronize() const {
-  std::shared_ptr<Mark> point = mark();
+  std::shared_ptr<Mark> point = uncaptured_mark();
   if (point->reached) point->reached->wait();
   Stream::report_failure();
   run_blocking([&] { point->engine_event->synchronize(); });
@@ -48,6 +63,8 @@ void Event::synchronize() const {
 double Event::milliseconds_until(const Event& end) const {
   TORCH_CHECK(query() && end.query(),
               "Both events must be completed before calculating elapsed time.");
+  TORCH_CHECK(!mark()->captured && !end.mark()->captured,
+              "Events that were recorded in a capture have no time.");
   return mark()->engine_event->milliseconds_until(*end.mark()->engine_event);
 }
 

@@ -2,7 +2,7 @@
 
 #include <mutex>
 
-#include "device/streams.h"
+#include "device/recorder.h"
 
 namespace anynpu {
 
@@ -22,12 +22,15 @@ class Event {
   // still queued.
   struct Mark {
     std::unique_ptr<EngineEvent> engine_event;
-    std::shared_ptr<Gate> reached;  // null if it went straight to the engine
+    std::shared_ptr<Gate> reached;            // null if it went straight to the engine
+    std::shared_ptr<CapturedPoint> captured;  // if set, the other two are not in use
 
     bool is_queued() const { return reached && !reached->is_open(); }
   };
 
   std::shared_ptr<Mark> mark() const;
+  // For the calls that look at an event from the host.
+  std::shared_ptr<Mark> uncaptured_mark() const;
 
   const bool timing_;
   // One thread may wait for an event while another records it again.

@@ -4,6 +4,8 @@
 #include <ATen/core/CachingHostAllocator.h>
 #include <ATen/core/Tensor.h>
 
+#include "device/recorder.h"
+
 namespace anynpu {
 namespace {
 
@@ -37,11 +39,13 @@ struct Backing {
   c10::Storage storage;
   Ledger* ledger;
   size_t counted_bytes;
+  std::weak_ptr<EnginePool> graph_pool;
 
   Backing(c10::Storage backing, c10::DeviceIndex index)
       : storage(std::move(backing)),
         ledger(ledger_of(index)),
         counted_bytes((storage.nbytes() + 511) / 512 * 512) {
+    if (CaptureRecorder* capture = current_capture(index)) graph_pool = capture->pool();
     if (!ledger || !counted_bytes) return;
     std::lock_guard lock(ledger->mutex);
     ledger->count.increase(1);
@@ -59,6 +63,10 @@ struct Backing {
   static Backing* of(const c10::DataPtr& memory) { return memory.cast_context<Backing>(&release); }
 };
 
+void release_weak_storage(void* pool) {
+  if (!is_in_bad_fork()) delete static_cast<std::shared_ptr<EnginePool>*>(pool);
+}
+
 c10::DataPtr own(c10::Storage backing, c10::DeviceIndex index) {
   void* data = const_cast<void*>(backing.data());
   return {data, new Backing(std::move(backing), index), &Backing::release, {kNpu, index}};
@@ -67,7 +75,9 @@ c10::DataPtr own(c10::Storage backing, c10::DeviceIndex index) {
 c10::DataPtr allocate_on(c10::DeviceIndex index, size_t bytes) {
   Stream& stream = current_stream(index);
   EnteredStream entered(stream);
-  return own(c10::Storage({}, bytes, engine().memory().allocator(), /*resizable=*/true),
+  c10::Allocator* ordinary = engine().memory().allocator();
+  c10::Allocator* source = stream.capture() ? stream.capture()->allocator(stream) : ordinary;
+  return own(c10::Storage({}, bytes, source->allocate(bytes), ordinary, /*resizable=*/true),
              stream.where.npu);
 }
 
@@ -104,7 +114,8 @@ class NpuAllocator final : public c10::DeviceAllocator {
   bool initialized() override { return is_initialized(); }
 
   void emptyCache(c10::MempoolId_t) override {
-    if (is_initialized()) engine().memory().empty_cache();
+    // Freeing waits for the GPU, which would end a CUDA capture.
+    if (is_initialized() && !CaptureUnderWay::any()) engine().memory().empty_cache();
   }
 
   void recordStream(const c10::DataPtr& memory, c10::Stream stream) override {
@@ -206,6 +217,19 @@ void resize_storage(const c10::Storage& storage, size_t bytes) {
                        /*resizable=*/true);
   if (size_t kept = std::min(bytes, storage.nbytes())) copy_bytes(resized, storage, kept);
   rebind(storage, engine_storage(resized));
+}
+
+std::shared_ptr<EnginePool> graph_pool_of(const c10::Storage& storage) {
+  const c10::DataPtr& memory = storage.data_ptr();
+  if (Backing* backing = Backing::of(memory)) return backing->graph_pool.lock();
+  auto* kept = memory.cast_context<std::shared_ptr<EnginePool>>(&release_weak_storage);
+  return kept ? *kept : nullptr;
+}
+
+c10::Storage weak_storage(const c10::Storage& storage) {
+  c10::DataPtr memory(storage.data_ptr().get(), new std::shared_ptr(graph_pool_of(storage)),
+                      &release_weak_storage, storage.device());
+  return c10::Storage({}, storage.nbytes(), std::move(memory));
 }
 
 c10::DeviceAllocator& npu_allocator() {

@@ -21,6 +21,11 @@ void rebind(const c10::Storage& storage, c10::Storage backing);
 // Keeps the contents, as far as they fit.
 void resize_storage(const c10::Storage& storage, size_t bytes);
 
+// The graph pool that the bytes are in, if a graph still uses it.
+ANYNPU_API std::shared_ptr<EnginePool> graph_pool_of(const c10::Storage& storage);
+// A storage over the same bytes that does not own them. It keeps their graph pool, if any.
+ANYNPU_API c10::Storage weak_storage(const c10::Storage& storage);
+
 ANYNPU_API c10::DeviceAllocator& npu_allocator();
 c10::Allocator& pinned_allocator();
 bool is_pinned(const void* data);

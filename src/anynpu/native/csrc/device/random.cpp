@@ -3,18 +3,20 @@
 #include <ATen/EmptyTensor.h>
 #include <c10/util/hash.h>
 
-#include "device/streams.h"
+#include "device/recorder.h"
 
 namespace anynpu {
 namespace {
 
-// As in torch.cuda, offsets are multiples of 4.
-constexpr uint64_t kOffsetStep = 4;
+thread_local RandomScope* current_scope = nullptr;
 
-thread_local Draw* next_in_task = nullptr;
+void refuse_in_capture(c10::DeviceIndex index, const char* what) {
+  TORCH_CHECK(!current_capture(index), what, " is not permitted during stream capture.");
+}
 
-Draw advance(Draw& next) {
-  return std::exchange(next, {next.seed, next.offset + kOffsetStep});
+void check_offset(uint64_t offset) {
+  TORCH_CHECK(offset % kOffsetStep == 0, "An npu generator's offset must be a multiple of ",
+              kOffsetStep, ", but got ", offset);
 }
 
 class NpuGenerator final : public c10::GeneratorImpl {
@@ -23,28 +25,32 @@ class NpuGenerator final : public c10::GeneratorImpl {
       : GeneratorImpl({kNpu, index}, c10::DispatchKeySet(c10::DispatchKey::PrivateUse1)),
         next_(std::move(next)) {}
 
-  Draw reserve() {
-    std::lock_guard lock(mutex_);
-    return advance(*next_);
-  }
+  const std::shared_ptr<Draw>& state() const { return next_; }
 
-  void set_current_seed(uint64_t seed) override { *next_ = {seed, 0}; }
+  void set_current_seed(uint64_t seed) override {
+    check_seed(seed);
+    if (!current_capture(device_.index())) *next_ = {seed, 0};
+  }
   uint64_t current_seed() const override { return next_->seed; }
   uint64_t seed() override {
+    refuse_in_capture(device_.index(), "Generator.seed");
     set_current_seed(c10::detail::getNonDeterministicRandom());
     return current_seed();
   }
 
   void set_offset(uint64_t offset) override {
-    TORCH_CHECK(offset % kOffsetStep == 0, "An npu generator's offset must be a multiple of ",
-                kOffsetStep, ", but got ", offset);
+    refuse_in_capture(device_.index(), "Generator.set_offset");
+    check_offset(offset);
     next_->offset = offset;
   }
-  uint64_t get_offset() const override { return next_->offset; }
+  uint64_t get_offset() const override {
+    refuse_in_capture(device_.index(), "Generator.get_offset");
+    return next_->offset;
+  }
 
   c10::intrusive_ptr<c10::TensorImpl> get_state() const override {
     at::TensorBase state = at::detail::empty_cpu({sizeof(Draw)}, c10::kByte);
-    std::memcpy(state.mutable_data_ptr(), next_.get(), sizeof(Draw));
+    std::memcpy(state.mutable_data_ptr(), &position(), sizeof(Draw));
     return state.getIntrusivePtr();
   }
   void set_state(const c10::TensorImpl& state) override {
@@ -53,8 +59,9 @@ class NpuGenerator final : public c10::GeneratorImpl {
                 " bytes, but got ", state.numel());
     Draw draw;
     std::memcpy(&draw, state.data(), sizeof(Draw));
-    set_offset(draw.offset);
-    next_->seed = draw.seed;
+    check_offset(draw.offset);
+    check_seed(draw.seed);
+    position() = draw;
   }
 
   c10::intrusive_ptr<c10::GeneratorImpl> graphsafe_get_state() const override {
@@ -72,16 +79,27 @@ class NpuGenerator final : public c10::GeneratorImpl {
   }
 
  private:
+  Draw& position() const {
+    CaptureRecorder* capture = current_capture(device_.index());
+    return capture ? capture->position_of(next_) : *next_;
+  }
+
+  void check_seed(uint64_t seed) const {
+    TORCH_CHECK(seed == next_->seed || !current_capture(device_.index()),
+                "NPUGeneratorImpl::set_current_seed can be called during stream capture only if "
+                "new seed is the same as the original seed.");
+  }
+
   NpuGenerator* clone_impl() const override {
+    refuse_in_capture(device_.index(), "Cloning a generator");
     return new NpuGenerator(device_.index(), std::make_shared<Draw>(*next_));
   }
 
   std::shared_ptr<Draw> next_;
 };
 
-at::Generator make_npu_generator(c10::DeviceIndex index) {
-  return at::make_generator<NpuGenerator>(index,
-                                          std::make_shared<Draw>(c10::default_rng_seed_val, 0));
+at::Generator make_npu_generator(c10::DeviceIndex index, uint64_t seed) {
+  return at::make_generator<NpuGenerator>(index, std::make_shared<Draw>(seed, 0));
 }
 
 }  // namespace
@@ -90,21 +108,37 @@ const at::Generator& default_generator(c10::DeviceIndex index) {
   // All of them at once: seeding must not fix the number of devices.
   static auto& generators = *[] {
     auto* all = new std::vector<at::Generator>;
-    for (int i = 0; i < kMaxDevices; ++i) all->emplace_back(make_npu_generator(i)).seed();
+    for (int i = 0; i < kMaxDevices; ++i) {
+      all->push_back(make_npu_generator(i, c10::detail::getNonDeterministicRandom()));
+    }
     return all;
   }();
   return generators[checked_index(index)];
 }
 
 at::Generator new_generator(c10::DeviceIndex index) {
-  return make_npu_generator(checked_index(index));
+  refuse_in_capture(checked_index(index), "Creating a generator");
+  return make_npu_generator(checked_index(index), c10::default_rng_seed_val);
+}
+
+std::shared_ptr<Draw> state_of(c10::DeviceIndex index,
+                               const std::optional<at::Generator>& generator) {
+  bool named = generator && generator->defined();
+  const at::Generator& source = named ? *generator : default_generator(index);
+  return NpuGenerator::from(*source.unsafeGetGeneratorImpl()).state();
+}
+
+Draw reserve_draws(Draw& state, uint64_t advance) {
+  // Generators may share a state, so their own locks do not cover it.
+  static std::mutex mutex;
+  std::lock_guard lock(mutex);
+  return std::exchange(state, {state.seed, state.offset + advance});
 }
 
 Draw reserve_draw(c10::DeviceIndex index, const std::optional<at::Generator>& generator) {
   bool named = generator && generator->defined();
-  if (!named && next_in_task) return advance(*next_in_task);
-  const at::Generator& source = named ? *generator : default_generator(index);
-  return NpuGenerator::from(*source.unsafeGetGeneratorImpl()).reserve();
+  if (!named && current_scope) return reserve_draws(current_scope->next_inner_, kOffsetStep);
+  return reserve_draws(*state_of(index, generator), kOffsetStep);
 }
 
 at::Generator engine_generator(c10::Device device, Draw draw) {
@@ -113,26 +147,53 @@ at::Generator engine_generator(c10::Device device, Draw draw) {
   return generator;
 }
 
-RandomScope::RandomScope(c10::Device device, Draw draw, bool borrow_default)
-    : next_inner_{c10::twang_mix64(c10::twang_mix64(draw.seed) + draw.offset), 0},
-      next_outer_(next_in_task) {
-  if (borrow_default) {
-    static auto& mutex = *new std::recursive_mutex;
-    loan_ = std::unique_lock(mutex, std::try_to_lock);
-    if (!loan_) run_blocking([this] { loan_.lock(); });
-    borrowed_ = engine().default_generator(device);
-    std::lock_guard lock(borrowed_.mutex());
-    state_before_loan_ = borrowed_.unsafeGetGeneratorImpl()->get_state();
-    engine().position(borrowed_, draw);
+RandomScope::RandomScope(c10::Device device, Draw draw, Randomness randomness)
+    : outer_(current_scope),
+      next_inner_{c10::twang_mix64(c10::twang_mix64(draw.seed) + draw.offset), 0} {
+  if (randomness == Randomness::kOwnGenerator) generator_ = engine_generator(device, draw);
+  if (randomness == Randomness::kEngineDefault) {
+    borrow_default(device);
+    std::lock_guard lock(generator_.mutex());
+    values_before_loan_ = generator_.unsafeGetGeneratorImpl()->get_state();
+    engine().position(generator_, draw);
   }
-  next_in_task = &next_inner_;
+  current_scope = this;
+}
+
+RandomScope::RandomScope(at::Generator captured, Randomness randomness)
+    : outer_(current_scope), generator_(captured) {
+  if (randomness != Randomness::kOwnGenerator) {
+    borrow_default(captured.device());
+    std::lock_guard lock(generator_.mutex());
+    state_before_loan_ = generator_.graphsafe_get_state();
+    generator_.graphsafe_set_state(captured);
+  }
+  current_scope = this;
+}
+
+void RandomScope::borrow_default(c10::Device device) {
+  static auto& mutex = *new std::recursive_mutex;
+  loan_ = lock_patiently(mutex);
+  generator_ = engine().default_generator(device);
 }
 
 RandomScope::~RandomScope() {
-  next_in_task = next_outer_;
+  current_scope = outer_;
   if (!loan_) return;
-  std::lock_guard lock(borrowed_.mutex());
-  borrowed_.unsafeGetGeneratorImpl()->set_state(*state_before_loan_);
+  std::lock_guard lock(generator_.mutex());
+  if (values_before_loan_) {
+    generator_.unsafeGetGeneratorImpl()->set_state(*values_before_loan_);
+  } else {
+    generator_.graphsafe_set_state(state_before_loan_);
+  }
+}
+
+const at::Generator& RandomScope::generator() {
+  return current_scope->generator_;
+}
+
+bool RandomScope::default_is_borrowed() {
+  return current_scope && current_scope->loan_;
 }
 
 }  // namespace anynpu

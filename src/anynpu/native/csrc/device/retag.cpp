@@ -10,8 +10,6 @@ namespace {
 
 using at::Tensor;
 
-constexpr size_t kMostWrittenArguments = 8;
-
 // A backend owns one bit of a key set, and an autocast key.
 uint64_t bits_of(c10::BackendComponent backend) {
   return (c10::DispatchKeySet(backend) | c10::getAutocastRelatedKeySetFromBackend(backend))
@@ -35,18 +33,6 @@ struct Alias final : c10::TensorImpl {
     version_counter_ = source.version_counter();
   }
 };
-
-Tensor alias_over(const Tensor& source, c10::Storage storage) {
-  c10::Device device = storage.device();
-  if (C10_LIKELY(!source.is_nested())) {
-    return at::detail::make_tensor<Alias>(*source.unsafeGetTensorImpl(), std::move(storage),
-                                          device);
-  }
-  auto* nested = at::native::get_nested_tensor_impl(source);
-  return at::detail::make_tensor<at::native::NestedTensorImpl>(
-      std::move(storage), keys_on(device.type(), source.key_set()), source.dtype(),
-      nested->get_nested_sizes(), nested->get_nested_strides(), nested->get_storage_offsets());
-}
 
 // Rebuilds a sparse tensor on `device` from its dense parts, each passed through `cross`.
 template <class Cross>
@@ -86,6 +72,18 @@ bool is_sparse(const Tensor& tensor) {
 }
 
 }  // namespace
+
+Tensor alias_over(const Tensor& source, c10::Storage storage) {
+  c10::Device device = storage.device();
+  if (C10_LIKELY(!source.is_nested())) {
+    return at::detail::make_tensor<Alias>(*source.unsafeGetTensorImpl(), std::move(storage),
+                                          device);
+  }
+  auto* nested = at::native::get_nested_tensor_impl(source);
+  return at::detail::make_tensor<at::native::NestedTensorImpl>(
+      std::move(storage), keys_on(device.type(), source.key_set()), source.dtype(),
+      nested->get_nested_sizes(), nested->get_nested_strides(), nested->get_storage_offsets());
+}
 
 void Crossing::remember(const c10::Storage& storage) {
   known_.push_back({storage.data(), storage.getWeakStorageImpl()});

@@ -10,6 +10,8 @@
 
 namespace anynpu {
 
+constexpr size_t kMostWrittenArguments = 8;
+
 inline bool is_npu(const at::Tensor& tensor) {
   return tensor.defined() && tensor.is_privateuseone();
 }
@@ -57,6 +59,9 @@ class ANYNPU_API Crossing {
   c10::SmallVector<Known, 6> known_;
   c10::SmallVector<Written, 2> written_;
 };
+
+// A tensor with the metadata of `source`, and no autograd history, on the device of `storage`.
+ANYNPU_API at::Tensor alias_over(const at::Tensor& source, c10::Storage storage);
 
 // An alias of an engine tensor that a kernel may reallocate without moving the original.
 at::Tensor borrow(const at::Tensor& tensor);

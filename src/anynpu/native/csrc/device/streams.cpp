@@ -5,6 +5,8 @@
 
 #include <condition_variable>
 
+#include "device/recorder.h"
+
 namespace anynpu {
 
 void (*run_blocking)(const std::function<void()>&) = [](const auto& wait) { wait(); };
@@ -12,13 +14,16 @@ void (*run_blocking)(const std::function<void()>&) = [](const auto& wait) { wait
 namespace {
 
 constexpr int kPoolSize = 32;
-// Id 0 is the default stream. The pool of normal priority follows, then that of high priority.
-constexpr int kStreamsPerDevice = 1 + 2 * kPoolSize;
+// Id 0 is the default stream. The pool of normal priority follows, then that of high priority, then
+// the reserved streams, and then a companion for each of those.
+constexpr int kFirstReserved = 1 + 2 * kPoolSize;
+constexpr int kFirstCompanion = kFirstReserved + kReservedStreams;
+constexpr int kStreamsPerDevice = 2 * kFirstCompanion;
 
 std::atomic<Stream*> streams[kMaxDevices][kStreamsPerDevice];
 std::atomic<unsigned> next_pooled[kMaxDevices][2];
 thread_local std::array<Stream*, kMaxDevices> current_streams;
-thread_local bool running_backlog = false;
+thread_local bool running_task = false;
 
 // One lock guards every backlog and gate. Streams that are not held never take it. Threads wait for
 // it with the GIL, so nothing that may own a Python object is run or destroyed under it.
@@ -33,7 +38,7 @@ Stream& stream_at(c10::DeviceIndex index, c10::StreamId id) {
   auto& slot = streams[where.npu][id];
   if (Stream* stream = slot.load(std::memory_order_acquire)) return *stream;
 
-  bool high_priority = id > kPoolSize;
+  bool high_priority = id > kPoolSize && id < kFirstReserved;
   auto created =
       std::make_unique<Stream>(where, id, high_priority,
                                id == 0 ? engine().default_stream(where.device)
@@ -73,7 +78,25 @@ void Gate::wait() {
 }
 
 bool Stream::in_task() {
-  return running_backlog;
+  return running_task;
+}
+
+InTask::InTask(Stream& stream)
+    : was_in_task_(std::exchange(running_task, true)),
+      previous_device_(current_device()),
+      previous_stream_(current_stream(stream.where.npu)) {
+  restore_device(stream.where.npu);
+  set_current_stream(stream);
+}
+
+InTask::~InTask() {
+  set_current_stream(previous_stream_);
+  restore_device(previous_device_);
+  running_task = was_in_task_;
+}
+
+Stream& Stream::companion() const {
+  return stream_at(where.npu, id + kFirstCompanion);
 }
 
 void Stream::hold_until(std::shared_ptr<Gate> gate) {
@@ -90,6 +113,25 @@ void Stream::enqueue(std::function<void()> work) {
           selection.apply();
           work();
         }});
+}
+
+void Stream::run_in_turn(Job job) {
+  if (!is_held()) {
+    std::shared_ptr<Gate> gate = job();
+    if (!gate) return;
+    hold_until(std::move(gate));
+  }
+  push(resumption(std::make_shared<Job>(std::move(job))));
+}
+
+Stream::Step Stream::resumption(std::shared_ptr<Job> job) {
+  return {nullptr, [this, job] {
+            std::shared_ptr<Gate> gate = (*job)();
+            if (!gate) return;
+            std::lock_guard lock(backlog_mutex);
+            backlog_.push_front(resumption(job));
+            backlog_.push_front({std::move(gate), nullptr});
+          }};
 }
 
 void Stream::push(Step step) {
@@ -115,7 +157,7 @@ void Stream::drain() {
     if (!work) continue;
 
     lock.unlock();
-    bool was_running = std::exchange(running_backlog, true);
+    bool was_running = std::exchange(running_task, true);
     try {
       EnteredStream entered(*this);
       work();
@@ -123,7 +165,7 @@ void Stream::drain() {
       std::lock_guard relock(backlog_mutex);
       if (!failed_.exchange(true)) unreported_failure = std::current_exception();
     }
-    running_backlog = was_running;
+    running_task = was_running;
     work = nullptr;
     lock.lock();
   }
@@ -165,6 +207,7 @@ void Stream::wait_until(const std::function<bool()>& done, Stream* stream, Gate*
     blocker = nullptr;
   });
   if (!blocker) return;
+  blocker->timed_out_ = true;
   blocker->open();
   TORCH_CHECK(false, "An npu stream is stalled: nothing opened ", blocker->name_, " within ",
               stall_timeout.count(), " s (ANYNPU_STALL_TIMEOUT). It has been opened now, so the ",
@@ -181,11 +224,14 @@ void Stream::report_failure() {
 }
 
 void Stream::flush() {
-  if (defers()) wait_until([this] { return !held_; }, this, nullptr);
+  TORCH_CHECK(!recorder(), "Waiting for an npu stream is not permitted while it is ",
+              capture() ? "capturing an NPU graph." : "updating a task group.");
+  if (is_held()) wait_until([this] { return !held_; }, this, nullptr);
   report_failure();
 }
 
 bool Stream::query() {
+  TORCH_CHECK(!capture(), "Querying an npu stream is not permitted while it is capturing.");
   bool handed_over = !held_ || in_task();
   report_failure();
   return handed_over && engine().query(engine_stream);
@@ -206,6 +252,11 @@ Stream& pooled_stream(c10::DeviceIndex index, int priority) {
   return stream_at(index, 1 + high * kPoolSize + turn % kPoolSize);
 }
 
+Stream& reserved_stream(c10::DeviceIndex index, int number) {
+  TORCH_CHECK(number >= 0 && number < kReservedStreams, "There is no reserved stream ", number);
+  return stream_at(index, kFirstReserved + number);
+}
+
 Stream& current_stream(c10::DeviceIndex index) {
   initialize();
   if (C10_UNLIKELY(index < 0 || index >= kMaxDevices)) index = checked_index(index);
@@ -223,12 +274,29 @@ Stream& stream_of(c10::Stream stream) {
   return stream_at(stream.device_index(), stream.id());
 }
 
-void synchronize_device(c10::DeviceIndex index) {
+Stream& stream_with_handle(c10::DeviceIndex index, const void* handle) {
   Placement where = placement(index);
   for (auto& slot : streams[where.npu]) {
-    if (Stream* stream = slot.load(std::memory_order_acquire)) stream->flush();
+    if (handle && slot.load(std::memory_order_acquire) == handle) return *slot;
   }
-  run_blocking([&] { engine().synchronize(where.device); });
+  TORCH_CHECK(false, handle, " is not the handle of a stream of npu:", int(where.npu));
+}
+
+void synchronize_device(c10::DeviceIndex index) {
+  Placement where = placement(index);
+  current_stream(where.npu).flush();
+  CaptureUnderWay::check_unsafe_call("Synchronizing an npu device");
+  std::vector<Stream*> ordinary;
+  for (auto& slot : streams[where.npu]) {
+    Stream* stream = slot.load(std::memory_order_acquire);
+    if (stream && stream->id < kFirstCompanion && !stream->recorder()) ordinary.push_back(stream);
+  }
+  for (Stream* stream : ordinary) stream->flush();
+  run_blocking([&] {
+    // CUDA ends every capture on a GPU that is synchronized as a whole.
+    if (!CaptureUnderWay::any()) return engine().synchronize(where.device);
+    for (Stream* stream : ordinary) engine().synchronize(stream->engine_stream);
+  });
 }
 
 void set_stall_timeout(double seconds) {

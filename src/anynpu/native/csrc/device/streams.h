@@ -10,12 +10,15 @@
 
 #include <deque>
 #include <functional>
+#include <mutex>
 #include <thread>
 
 #include "device/devices.h"
 
 namespace anynpu {
 
+class CaptureRecorder;
+class Recorder;
 class Stream;
 
 // Closed until it is opened, then open for good.
@@ -27,6 +30,8 @@ class ANYNPU_API Gate {
 
   void open();
   bool is_open() const { return open_.load(std::memory_order_acquire); }
+  // Whether it was opened by a wait that gave up.
+  bool timed_out() const { return timed_out_; }
   // Blocks the host until the gate is open.
   void wait();
 
@@ -36,6 +41,7 @@ class ANYNPU_API Gate {
   const std::string name_;
   Stream* const opener_;
   std::atomic<bool> open_ = false;
+  std::atomic<bool> timed_out_ = false;
   std::vector<Stream*> waiting_;
 };
 
@@ -52,14 +58,32 @@ class ANYNPU_API Stream {
 
   c10::Stream unwrap() const { return c10::Stream(c10::Stream::UNSAFE, {kNpu, where.npu}, id); }
 
-  // Whether work from the calling thread must be queued. Work issued by a running task is part of
-  // that task, and never is.
-  bool defers() const { return C10_UNLIKELY(held_ || failed_) && !in_task(); }
+  // Work that a running task issues is part of that task. It is never queued or recorded.
+  static bool in_task();
+  // Whether work from the calling thread must be queued.
+  bool is_held() const { return C10_UNLIKELY(held_ || failed_) && !in_task(); }
+  // What takes the calling thread's work in place of the engine, if anything.
+  Recorder* recorder() const {
+    return C10_UNLIKELY(recorder_) && !in_task() ? recorder_.load() : nullptr;
+  }
+  bool defers() const { return is_held() || recorder(); }
+  // The capture that this stream is part of, also inside a task.
+  CaptureRecorder* capture() const { return capture_; }
+  void divert_to(Recorder* recorder, CaptureRecorder* capture) {
+    recorder_ = recorder;
+    capture_ = capture;
+  }
+  // A stream of this one's own, which no user can select.
+  Stream& companion() const;
 
   // Holds everything that comes later until `gate` opens.
   void hold_until(std::shared_ptr<Gate> gate);
   // Queues `work`, to run with this stream entered. If it throws, the next wait reports that.
   void enqueue(std::function<void()> work);
+  // Calls `job` now, or in its turn if the stream is held. While it returns a gate, it is called
+  // again when that opens, before anything else. It gets none of the caller's thread state.
+  using Job = std::function<std::shared_ptr<Gate>()>;
+  void run_in_turn(Job job);
   // Blocks the host until the backlog is with the engine.
   void flush();
 
@@ -78,14 +102,16 @@ class ANYNPU_API Stream {
     std::function<void()> work;
   };
 
-  static bool in_task();
   static std::shared_ptr<Gate> blocker_of(Stream* stream, std::shared_ptr<Gate> gate);
   static void wait_until(const std::function<bool()>& done, Stream* stream, Gate* gate);
+  Step resumption(std::shared_ptr<Job> job);
   void push(Step step);
   void drain();
 
   static std::atomic<bool> failed_;
   std::atomic<bool> held_ = false;
+  std::atomic<Recorder*> recorder_ = nullptr;
+  std::atomic<CaptureRecorder*> capture_ = nullptr;
   std::optional<std::thread::id> drainer_;
   std::deque<Step> backlog_;
 };
@@ -103,12 +129,30 @@ class ANYNPU_API EnteredStream {
   const Engine::Context previous_;
 };
 
+// While this lives, the calling thread is running a task of `stream`, which is current.
+class ANYNPU_API InTask {
+ public:
+  explicit InTask(Stream& stream);
+  ~InTask();
+  InTask(const InTask&) = delete;
+
+ private:
+  const bool was_in_task_;
+  const c10::DeviceIndex previous_device_;
+  Stream& previous_stream_;
+};
+
 ANYNPU_API Stream& default_stream(c10::DeviceIndex index);
 // The next of a fixed set of streams, in turn. A negative priority is high.
 ANYNPU_API Stream& pooled_stream(c10::DeviceIndex index, int priority);
+// Streams that the pools never hand out, for anynpu's own use.
+constexpr int kReservedStreams = 3;
+ANYNPU_API Stream& reserved_stream(c10::DeviceIndex index, int number);
 ANYNPU_API Stream& current_stream(c10::DeviceIndex index);
 ANYNPU_API void set_current_stream(Stream& stream);
 ANYNPU_API Stream& stream_of(c10::Stream stream);
+// Throws unless `handle` is the address of a stream of that device.
+ANYNPU_API Stream& stream_with_handle(c10::DeviceIndex index, const void* handle);
 ANYNPU_API void synchronize_device(c10::DeviceIndex index);
 
 // How long a wait may see no progress before it gives up.
@@ -116,5 +160,13 @@ void set_stall_timeout(double seconds);
 
 // Every long wait runs through this. The Python module makes it release the GIL.
 extern ANYNPU_API void (*run_blocking)(const std::function<void()>& wait);
+
+// For a mutex whose holder may need the GIL.
+template <class Mutex>
+std::unique_lock<Mutex> lock_patiently(Mutex& mutex) {
+  std::unique_lock lock(mutex, std::try_to_lock);
+  if (!lock) run_blocking([&] { lock.lock(); });
+  return lock;
+}
 
 }  // namespace anynpu

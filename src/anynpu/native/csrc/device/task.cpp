@@ -5,7 +5,6 @@
 #include <list>
 
 #include "device/events.h"
-#include "device/random.h"
 
 namespace anynpu {
 namespace {
@@ -13,24 +12,22 @@ namespace {
 using at::Tensor;
 
 // What is settled when a task is submitted, however much later it runs.
-struct Launch {
+struct Submission {
   Stream& stream;
   std::vector<Stream*> other_streams;
-  std::function<Tensors(Tensors)> run;
   Randomness randomness;
   Draw draw;
 
-  Tensors operator()(Tensors inputs) const {
+  template <class Run>
+  auto within(Run&& run) const {
     std::list<EnteredStream> other_devices;
     for (Stream* other : other_streams) {
       if (other->where.device != stream.where.device) other_devices.emplace_back(*other);
     }
     TaskScope scope(stream);
     std::optional<RandomScope> random;
-    if (randomness != Randomness::kNone) {
-      random.emplace(stream.where.device, draw, randomness == Randomness::kEngineDefault);
-    }
-    return run(std::move(inputs));
+    if (randomness != Randomness::kNone) random.emplace(stream.where.device, draw, randomness);
+    return run();
   }
 };
 
@@ -60,28 +57,23 @@ Tensors cross(Crossing& crossing, Task& task) {
   return aliases;
 }
 
-Tensors run_now(Task& task, const Launch& launch) {
-  Crossing crossing;
-  Tensors outputs = crossing.finish([&] { return launch(cross(crossing, task)); });
-  for (size_t i = 0; i < outputs.size(); ++i) {
-    auto index = i < task.output_devices.size() ? task.output_devices[i] : launch.stream.where.npu;
-    if (index != kOnHost) outputs[i] = crossing.result(std::move(outputs[i]), index);
-  }
-  return outputs;
-}
-
 // Copies what a task computed into the tensor that its caller was given beforehand.
-void deliver(const Tensor& promised, const Tensor& computed) {
+void deliver(Tensor promised, Tensor computed) {
   if (!promised.defined() || !computed.defined() || computed.numel() == 0) return;
   TORCH_CHECK(promised.sizes() == computed.sizes(),
               "A queued npu task was to give a result of shape ", promised.sizes(), ", but gave ",
               computed.sizes());
   bool same_memory = promised.const_data_ptr() == computed.const_data_ptr();
   if (same_memory && promised.strides() == computed.strides()) return;
+  for (int64_t dim = 0; dim < promised.dim(); ++dim) {
+    if (promised.stride(dim) != 0) continue;
+    promised = promised.narrow(dim, 0, 1);  // copy_ refuses an expanded tensor
+    computed = computed.narrow(dim, 0, 1);
+  }
   promised.copy_(same_memory ? computed.clone() : computed);
 }
 
-void enqueue(Task& task, Launch launch, const Tensors& outputs) {
+void enqueue(Task& task, Submission submission, const Tensors& outputs) {
   for (Tensor& input : task.inputs) {
     if (input.defined() && input.is_cpu() && !task.shares_host_inputs) input = input.clone();
   }
@@ -89,9 +81,25 @@ void enqueue(Task& task, Launch launch, const Tensors& outputs) {
   Tensors inputs = cross(crossing, task);
   Tensors promised;
   for (const Tensor& output : outputs) promised.push_back(crossing.read(output));
+  submission.stream.enqueue(
+      [submission, run = delivering(task, inputs, promised)] { submission.within(run); });
+}
 
-  Stream& stream = launch.stream;
-  stream.enqueue([launch = std::move(launch), inputs, promised, writes = task.writes] {
+}  // namespace
+
+Tensors run_now(Task& task, const Stream& stream) {
+  Crossing crossing;
+  Tensors outputs = crossing.finish([&] { return task.run(cross(crossing, task)); });
+  for (size_t i = 0; i < outputs.size(); ++i) {
+    auto index = i < task.output_devices.size() ? task.output_devices[i] : stream.where.npu;
+    if (index != kOnHost) outputs[i] = crossing.result(std::move(outputs[i]), index);
+  }
+  return outputs;
+}
+
+std::function<void()> delivering(const Task& task, Tensors inputs, Tensors promised) {
+  return [run = task.run, writes = task.writes, inputs = std::move(inputs),
+          promised = std::move(promised)] {
     // Some kernels reallocate their `out`, and its address has been handed out by now.
     Tensors arguments = inputs;
     for (size_t position : writes) {
@@ -100,32 +108,36 @@ void enqueue(Task& task, Launch launch, const Tensors& outputs) {
         if (argument.is_same(inputs[position])) argument = movable;
       }
     }
-    Tensors computed = launch(arguments);
+    Tensors computed = run(arguments);
     c10::InferenceMode untracked;
     for (size_t position : writes) deliver(inputs[position], arguments[position]);
     TORCH_CHECK(computed.size() == promised.size(), "A queued npu task was to give ",
                 promised.size(), " results, but gave ", computed.size());
     for (size_t i = 0; i < promised.size(); ++i) deliver(promised[i], computed[i]);
-  });
+  };
 }
-
-}  // namespace
 
 Tensors submit(Task task) {
   Stream& stream = current_stream(task.device);
   std::vector<Stream*> others = other_streams_of(task, stream);
-  bool random = task.randomness != Randomness::kNone;
-  Launch launch{stream, others, std::move(task.run), task.randomness,
-                random ? reserve_draw(stream.where.npu, std::nullopt) : Draw{}};
+  for (Stream* other : others) {
+    TORCH_CHECK(!stream.recorder() && !other->recorder(), task.name,
+                " uses npu:", int(stream.where.npu), " and npu:", int(other->where.npu),
+                ", but an NPU graph holds the work of one device.");
+  }
+  if (Recorder* recorder = stream.recorder()) return recorder->record(std::move(task), stream);
 
+  bool random = task.randomness != Randomness::kNone;
+  Submission submission{stream, others, task.randomness,
+                        random ? reserve_draw(stream.where.npu, task.generator) : Draw{}};
   for (Stream* other : others) wait_for_stream(stream, *other);
   std::optional<Tensors> outputs;
-  if (stream.defers() && task.allocate_outputs) outputs = task.allocate_outputs();
+  if (stream.is_held() && task.allocate_outputs) outputs = task.allocate_outputs();
   if (outputs) {
-    enqueue(task, std::move(launch), *outputs);
+    enqueue(task, std::move(submission), *outputs);
   } else {
-    if (stream.defers()) stream.flush();
-    outputs = run_now(task, launch);
+    if (stream.is_held()) stream.flush();
+    outputs = submission.within([&] { return run_now(task, stream); });
   }
   for (Stream* other : others) wait_for_stream(*other, stream);
   return std::move(*outputs);

@@ -24,6 +24,8 @@ struct Draw {
   uint64_t offset;
 };
 
+class EnginePool;
+
 class EngineEvent {
  public:
   virtual ~EngineEvent() = default;
@@ -72,6 +74,7 @@ class Engine {
   virtual void initialize(int device_count) = 0;
   virtual c10::Device device(int hardware_index) = 0;
   virtual EngineMemory& memory() = 0;
+  virtual std::shared_ptr<EnginePool> new_graph_pool(Placement where) = 0;
   // Registers what PyTorch's composite operators need to reach this engine's fast kernels.
   virtual void register_kernels() = 0;
 

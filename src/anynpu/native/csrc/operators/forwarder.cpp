@@ -1,7 +1,8 @@
 #include "operators/forwarder.h"
 
-#include "device/random.h"
+#include "device/recorder.h"
 #include "operators/prediction.h"
+#include "operators/recording.h"
 
 namespace anynpu {
 
@@ -20,13 +21,6 @@ Tensors take_new_tensors(c10::Stack& results, const std::vector<int>& returned_a
     });
   }
   return tensors;
-}
-
-void fill_tensors(c10::Stack& values, Tensors tensors) {
-  auto next = tensors.begin();
-  for (c10::IValue& value : values) {
-    replace_tensors(value, [&](const Tensor&) { return std::move(*next++); });
-  }
 }
 
 // An alias has no autograd history, so a kernel that asks would think no backward pass can follow.
@@ -51,16 +45,20 @@ void Forwarder::operator()(const c10::OperatorHandle& op, c10::DispatchKeySet,
 
   Stream& stream = current_stream(*index);
   if (signature_.device >= 0) arguments[signature_.device] = stream.where.device;
+  if (signature_.reads_back && !stream.recorder()) {
+    CaptureUnderWay::check_unsafe_call("Reading a value back from npu");
+  }
+  bool borrows = needs_default_generator(arguments) && !RandomScope::default_is_borrowed();
+  if (stream.defers() || borrows) return submit_as_task(op, stream, *stack);
+
   if (signature_.generator >= 0) {
     c10::IValue& generator = arguments[signature_.generator];
-    Draw draw = reserve_draw(*index, generator.toOptional<at::Generator>());
-    generator = engine_generator(stream.where.device, draw);
+    if (!generator.isNone() || !RandomScope::default_is_borrowed()) {
+      Draw draw = reserve_draw(*index, generator.toOptional<at::Generator>());
+      generator = engine_generator(stream.where.device, draw);
+    }
   }
-  if (stream.defers() || needs_default_generator(arguments)) {
-    submit_as_task(op, stream, *stack);
-  } else {
-    run_now(op, stream, *stack);
-  }
+  run_now(op, stream, *stack);
 }
 
 std::optional<c10::DeviceIndex> Forwarder::common_device(const c10::OperatorHandle& op,
@@ -141,6 +139,10 @@ void Forwarder::submit_as_task(const c10::OperatorHandle& op, Stream& stream,
     task.randomness = Randomness::kEngineDefault;
   }
   c10::Stack blanks = arguments;
+  if (signature_.generator >= 0) {
+    task.randomness = Randomness::kOwnGenerator;
+    task.generator = std::exchange(blanks[signature_.generator], {}).toOptional<at::Generator>();
+  }
   for (size_t i = 0; i < blanks.size(); ++i) {
     replace_tensors(blanks[i], [&](Tensor tensor) {
       if (signature_.arguments[i].written) task.writes.push_back(task.inputs.size());
@@ -153,14 +155,16 @@ void Forwarder::submit_as_task(const c10::OperatorHandle& op, Stream& stream,
   // runs at once, and otherwise from the prediction.
   auto results = std::make_shared<c10::Stack>();
   auto predicted = std::optional<c10::Stack>();
-  task.run = [op, blanks, results, keys = engine_keys_, claims = signature_.looks_at_requires_grad,
-              returned = signature_.returned_arguments](Tensors inputs) {
+  task.run = [op, blanks, results = std::weak_ptr(results), keys = engine_keys_,
+              claims = signature_.looks_at_requires_grad, returned = signature_.returned_arguments,
+              generator = signature_.generator](Tensors inputs) {
     c10::Stack values = blanks;
     fill_tensors(values, std::move(inputs));
+    if (generator >= 0) values[generator] = RandomScope::generator();
     if (claims) claim_gradient(values[0]);
     op.redispatchBoxed(keys, &values);
     Tensors outputs = take_new_tensors(values, returned);
-    *results = std::move(values);
+    if (auto waiting = results.lock()) *waiting = std::move(values);
     return outputs;
   };
   task.allocate_outputs = [&]() -> std::optional<Tensors> {
@@ -168,6 +172,8 @@ void Forwarder::submit_as_task(const c10::OperatorHandle& op, Stream& stream,
     if (!predicted) return std::nullopt;
     return take_new_tensors(*predicted, signature_.returned_arguments);
   };
+
+  if (stream.recorder()) describe_for_graphs(task, op, signature_, blanks);
 
   Tensors outputs = submit(std::move(task));
   c10::Stack& values = predicted ? *predicted : *results;

@@ -61,6 +61,7 @@ Signature::Signature(const c10::OperatorHandle& op) {
   // Attention's backward carries the tag, but only replays the seed that its forward saved.
   draws_by_default =
       generator < 0 && op.hasTag(at::Tag::nondeterministic_seeded) && !name.ends_with("_backward");
+  reads_back = op.hasTag(at::Tag::data_dependent_output) || name == "aten::_linalg_check_errors";
   is_foreach = name.starts_with("aten::_foreach_");
   looks_at_requires_grad = name == "aten::_sparse_mm_reduce_impl";
 }

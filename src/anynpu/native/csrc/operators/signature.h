@@ -22,6 +22,8 @@ struct Signature {
   // It takes no generator but draws from the default one, unless argument `dropout` is 0.
   bool draws_by_default = false;
   int dropout = -1;
+  // It returns what is in a tensor to the host.
+  bool reads_back = false;
   // Each element of its lists may be on a device of its own.
   bool is_foreach = false;
   // Its kernel keeps what the backward pass needs only if its first argument requires a gradient.
@@ -55,6 +57,14 @@ void replace_tensors(c10::IValue& value, Change&& change) {
       changed.push_back(item.isTensor() ? c10::IValue(change(at::Tensor(item.toTensor()))) : item);
     }
     value = std::move(changed);
+  }
+}
+
+// Replaces the tensors in `values`, in order.
+inline void fill_tensors(c10::Stack& values, std::vector<at::Tensor> tensors) {
+  auto next = tensors.begin();
+  for (c10::IValue& value : values) {
+    replace_tensors(value, [&](const at::Tensor&) { return std::move(*next++); });
   }
 }
 

@@ -9,25 +9,18 @@
 #include "device/task.h"
 #include "engines/cpu/memory.h"
 #include "engines/cpu/pool.h"
+#include "python/objects.h"
 
 namespace anynpu::python {
 namespace {
 
-namespace py = pybind11;
 using at::Tensor;
 
 void without_gil(const std::function<void()>& wait) {
-  if (!PyGILState_Check()) return wait();
-  py::gil_scoped_release released;
+  std::optional<py::gil_scoped_release> released;
+  if (PyGILState_Check()) released.emplace();
   wait();
-}
-
-// A Python object that a stream's backlog may drop on any thread.
-std::shared_ptr<py::object> shared(py::object object) {
-  return {new py::object(std::move(object)), [](py::object* held) {
-            py::gil_scoped_acquire gil;
-            delete held;
-          }};
+  deliver_overdue_calls();
 }
 
 const c10::Event& event_of(py::handle event) {
@@ -75,6 +68,7 @@ struct PythonTask {
   std::vector<c10::DeviceIndex> output_devices;
   py::object allocate_outputs;
   Randomness randomness;
+  std::string name;
 
   py::list submit(py::list inputs) const {
     py::list others = copy_of(inputs);
@@ -82,17 +76,20 @@ struct PythonTask {
     // The caller gives up its references, so that the task can free each input after its last use.
     PyList_SetSlice(inputs.ptr(), 0, inputs.size(), nullptr);
 
+    task.name = name;
+
     auto computed = shared(py::none());
-    task.run = [run = shared(run), others = shared(others), computed](Tensors tensors) {
+    task.run = [run = shared(run), others = shared(others),
+                computed = std::weak_ptr(computed)](Tensors tensors) {
       py::gil_scoped_acquire gil;
       py::list outputs = copy_of((*run)(with_tensors(*others, std::move(tensors))));
-      *computed = outputs;
+      if (auto waiting = computed.lock()) *waiting = outputs;
       return take_tensors(outputs);
     };
     py::object promised;
     if (!allocate_outputs.is_none() && current_stream(device).defers()) {
-      task.allocate_outputs = [&, tensors = task.inputs]() -> std::optional<Tensors> {
-        py::object answer = allocate_outputs(with_tensors(others, tensors));
+      task.allocate_outputs = [&, tensors = task.inputs]() mutable -> std::optional<Tensors> {
+        py::object answer = allocate_outputs(with_tensors(others, std::move(tensors)));
         if (answer.is_none()) return std::nullopt;
         py::list outputs = copy_of(answer);
         promised = outputs;
@@ -145,6 +142,9 @@ PYBIND11_MODULE(_core, module) {
   module.def("current_stream_id", [](c10::DeviceIndex index) { return current_stream(index).id; });
   module.def("set_stream", [](c10::Stream stream) { set_current_stream(stream_of(stream)); });
   module.def("stream_handle", [](c10::Stream stream) { return uintptr_t(&stream_of(stream)); });
+  module.def("stream_id_of", [](c10::DeviceIndex index, uintptr_t handle) {
+    return stream_with_handle(index, reinterpret_cast<void*>(handle)).id;
+  });
   module.def("is_high_priority",
              [](c10::Stream stream) { return stream_of(stream).high_priority; });
   module.def("elapsed_time", [](py::handle start, py::handle end) {
@@ -172,11 +172,13 @@ PYBIND11_MODULE(_core, module) {
       .value("ENGINE_DEFAULT", Randomness::kEngineDefault);
   py::class_<PythonTask>(module, "Task")
       .def(py::init<py::object, c10::DeviceIndex, std::vector<size_t>,
-                    std::vector<c10::DeviceIndex>, py::object, Randomness>(),
+                    std::vector<c10::DeviceIndex>, py::object, Randomness, std::string>(),
            py::arg("run"), py::arg("device"), py::arg("writes") = py::tuple(),
            py::arg("output_devices") = py::tuple(), py::arg("allocate_outputs") = py::none(),
-           py::arg("randomness") = Randomness::kNone)
+           py::arg("randomness") = Randomness::kNone, py::arg("name") = "task")
       .def("submit", &PythonTask::submit);
+  bind_graphs(module);
+  bind_pending_calls(module);
   module.def("call_on_npu", &call_on_npu);
   module.def("engine_alias", [](const Tensor& tensor) { return Crossing().read(tensor); });
 }

@@ -3,6 +3,7 @@
 
 #include <chrono>
 
+#include "engines/cpu/graphs.h"
 #include "engines/cpu/kernels.h"
 #include "engines/cpu/memory.h"
 
@@ -38,6 +39,9 @@ class CpuEngine final : public Engine {
   void initialize(int device_count) override { install_allocator(device_count); }
   c10::Device device(int) override { return c10::Device(c10::kCPU); }
   EngineMemory& memory() override { return cpu::memory(); }
+  std::shared_ptr<EnginePool> new_graph_pool(Placement where) override {
+    return cpu::new_graph_pool(pool_of(where.npu));
+  }
   void register_kernels() override { cpu::register_kernels(); }
 
   Context enter(Placement where, c10::Stream) override { return {exchange_pool(where.npu)}; }

@@ -134,6 +134,10 @@ c10::DeviceIndex exchange_pool(c10::DeviceIndex npu) {
   return std::exchange(entered_pool, npu);
 }
 
+Pool& pool_of(c10::DeviceIndex npu) {
+  return *pools.at(npu);
+}
+
 EngineMemory& memory() {
   static auto* memory = new CpuMemory;
   return *memory;

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "engines/cpu/pool.h"
 #include "engines/engine.h"
 
 namespace anynpu::cpu {
@@ -12,6 +13,7 @@ void install_allocator(int device_count);
 c10::DeviceIndex exchange_pool(c10::DeviceIndex npu);
 
 EngineMemory& memory();
+Pool& pool_of(c10::DeviceIndex npu);
 
 // Caps a logical device's live bytes at a share of the machine's memory.
 ANYNPU_API void set_memory_fraction(c10::DeviceIndex npu, double fraction);

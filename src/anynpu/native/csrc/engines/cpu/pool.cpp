@@ -170,6 +170,7 @@ void Pool::set_limit(size_t bytes) {
 c10::CachingDeviceAllocator::DeviceStats Pool::stats() {
   std::lock_guard lock(mutex_);
   auto stats = stats_;
+  stats.allocated_bytes[0].current -= idle_;
   // A block is never still in use by a stream after it was freed.
   stats.active = stats.allocation;
   stats.active_bytes = stats.allocated_bytes;

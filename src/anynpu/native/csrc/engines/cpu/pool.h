@@ -23,6 +23,9 @@ class Pool {
   // Whether `data` came from a pool.
   static bool owns(void* data);
 
+  // A graph pool holds memory that no tensor uses. That counts as reserved, and not as allocated.
+  void count_idle(int64_t bytes) { idle_ += bytes; }
+
   void empty_cache();
   size_t limit();
   void set_limit(size_t bytes);
@@ -43,6 +46,7 @@ class Pool {
   std::map<size_t, Block*> cached_;  // size -> head of a list
   size_t limit_ = total_memory();
   size_t high_water_ = 0;
+  std::atomic<int64_t> idle_ = 0;
   c10::CachingDeviceAllocator::DeviceStats stats_;
 };
 

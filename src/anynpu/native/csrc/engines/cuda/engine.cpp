@@ -1,9 +1,13 @@
 // Reaches CUDA through PyTorch's device-generic interfaces, so the build needs no CUDA toolkit.
 #include <ATen/Context.h>
+#include <ATen/EmptyTensor.h>
+#include <c10/core/DeviceGuard.h>
 #include <c10/core/Event.h>
 
+#include "engines/cuda/graphs.h"
 #include "engines/cuda/kernels.h"
 #include "engines/cuda/memory.h"
+#include "engines/cuda/runtime.h"
 
 namespace anynpu::cuda {
 namespace {
@@ -38,6 +42,9 @@ class CudaEngine final : public Engine {
     return {c10::kCUDA, c10::DeviceIndex(hardware_index)};
   }
   EngineMemory& memory() override { return cuda::memory(); }
+  std::shared_ptr<EnginePool> new_graph_pool(Placement where) override {
+    return cuda::new_graph_pool(where.device);
+  }
   void register_kernels() override { cuda::register_kernels(); }
 
   Context enter(Placement where, c10::Stream stream) override {
@@ -56,8 +63,13 @@ class CudaEngine final : public Engine {
   c10::Stream default_stream(c10::Device device) override {
     return runtime_->getDefaultStream(device);
   }
+  // Not from PyTorch's pool, which hands each stream out many times: a capture would take in the
+  // work of whoever else had it.
   c10::Stream new_stream(c10::Device device, bool high_priority) override {
-    return runtime_->getStreamFromGlobalPool(device, high_priority);
+    c10::DeviceGuard placed(device);
+    runtime::Handle handle = nullptr;
+    runtime::create_stream(&handle, runtime::kNonBlockingStream, high_priority ? -1 : 0);
+    return c10::Stream(c10::Stream::UNSAFE, device, reinterpret_cast<c10::StreamId>(handle));
   }
   bool query(c10::Stream stream) override { return runtime_->queryStream(stream); }
   void synchronize(c10::Stream stream) override { runtime_->synchronizeStream(stream); }
@@ -77,8 +89,11 @@ class CudaEngine final : public Engine {
   // the golden ratio keeps any N tasks about 2^63 / N apart.
   void position(at::Generator& generator, Draw draw) override {
     constexpr uint64_t kQuarterGolden = 0x278dde6e5fd29f05;  // offsets advance by 4
-    generator.set_current_seed(draw.seed);
-    generator.set_offset(draw.offset * kQuarterGolden);
+    // In a capture, set_offset is refused and this sets the offset within the graph.
+    draw.offset *= kQuarterGolden;
+    at::TensorBase state = at::detail::empty_cpu({sizeof(Draw)}, c10::kByte);
+    std::memcpy(state.mutable_data_ptr(), &draw, sizeof(Draw));
+    generator.unsafeGetGeneratorImpl()->set_state(*state.unsafeGetTensorImpl());
   }
 
  private:

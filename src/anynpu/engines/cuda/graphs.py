@@ -1,0 +1,44 @@
+"""PyTorch's CUDA graphs and private pools, for native/csrc/engines/cuda/graphs.cpp."""
+
+import warnings
+
+import torch
+
+
+class Graph:
+    """A capture of the current CUDA stream."""
+
+    def __init__(self, pool: tuple[int, int]) -> None:
+        self._graph = torch.cuda.CUDAGraph(keep_graph=True)
+        # The core applies the user's error mode itself, and raises without ending the capture.
+        self._graph.capture_begin(pool, capture_error_mode="relaxed")  # type: ignore[arg-type]
+
+    def end(self) -> int:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "The CUDA Graph is empty")
+            self._graph.capture_end()
+        return self._graph.raw_cuda_graph()
+
+    def replay(self) -> None:
+        self._graph.replay()
+
+
+class Pool:
+    def __init__(self, gpu: int) -> None:
+        self._gpu = gpu
+        self._id = torch.cuda.graph_pool_handle()
+        # PyTorch frees a pool with its last graph, and cannot use that id again.
+        self._first_graph: Graph | None = None
+
+    def begin(self) -> Graph:
+        torch.cuda.current_blas_handle()  # this stream's workspace must not come from the pool
+        graph = Graph(self._id)
+        self._first_graph = self._first_graph or graph
+        return graph
+
+    def divert(self) -> None:
+        torch._C._cuda_beginAllocateCurrentThreadToPool(self._gpu, self._id)
+
+    def restore(self) -> None:
+        torch._C._cuda_endAllocateToPool(self._gpu, self._id)
+        torch._C._cuda_releasePool(self._gpu, self._id)

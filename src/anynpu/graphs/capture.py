@@ -1,0 +1,179 @@
+"""`NPUGraph`, and the context that captures one."""
+
+import contextlib
+import gc
+import os
+import re
+import warnings
+from typing import Any, ClassVar, NoReturn
+
+import torch
+
+from anynpu import settings
+from anynpu.device import streams
+from anynpu.device.streams import Reserved, Stream
+from anynpu.native import core
+
+Pool = tuple[int, int]
+
+
+def graph_pool_handle() -> Pool:
+    """A token for a new memory pool, which any number of captures may share."""
+    return core.new_pool_handle()
+
+
+def weak_ref_tensor(tensor: torch.Tensor) -> torch.Tensor:
+    """An alias that does not own its memory, so that a later capture in its pool can reuse that."""
+    return core.weak_ref_tensor(tensor)
+
+
+class _NPUGraph:
+    """`torch_npu._C._NPUGraph`."""
+
+    def __init__(self) -> None:
+        self._graph = core.Graph()
+
+    def capture_begin(self, pool: Pool | None, capture_error_mode: str, report_shape: bool) -> None:
+        """The tape always keeps shapes, whatever `report_shape` says."""
+        mode = _error_mode(capture_error_mode)
+        _check_environment()
+        streams.own_or_current(None, "capture_begin")
+        self._graph.capture_begin(_checked_pool(pool), mode)
+
+    def capture_end(self) -> None:
+        """Ends the capture. Its streams are ordinary ones again, even if this raises."""
+        streams.own_or_current(None, "capture_end")
+        self._graph.capture_end()
+
+    def replay(self) -> None:
+        """Queues the captured work on the current stream, and returns without waiting for it."""
+        stream = self._graph.replay()
+        if os.environ.get("ASCEND_LAUNCH_BLOCKING") == "1":
+            stream.synchronize()
+
+    def reset(self) -> None:
+        """Drops the graph and its share of the pool. The instance can capture again."""
+        self._graph.reset()
+
+    def pool(self) -> Pool:
+        """A token with which another capture can share this graph's memory."""
+        return self._graph.pool()
+
+    def enable_debug_mode(self) -> None:
+        """Does nothing: `debug_dump` always works."""
+
+    def register_generator_state(self, generator: torch.Generator) -> None:
+        warnings.warn(
+            "register_generator_state is deprecated and does nothing: a capture registers each "
+            "generator when it is first used.",
+            FutureWarning,
+            stacklevel=2,
+        )
+
+
+class NPUGraph(_NPUGraph):
+    """Work that is captured once and replayed many times, on the same addresses."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.auto_dispatch_capture = False
+
+    def capture_begin(  # type: ignore[override]
+        self, pool: Pool | None = None, capture_error_mode: str = "global"
+    ) -> None:
+        """From now on, work on the current stream is recorded and not run."""
+        super().capture_begin(pool, capture_error_mode, report_shape=True)
+
+    @staticmethod
+    def get_currently_capturing_graph() -> NoReturn:
+        _no_conditional_nodes("get_currently_capturing_graph")
+
+    def begin_capture_to_if_node(self, pred: torch.Tensor) -> NoReturn:
+        _no_conditional_nodes("begin_capture_to_if_node")
+
+    def end_capture_to_conditional_node(self) -> NoReturn:
+        _no_conditional_nodes("end_capture_to_conditional_node")
+
+
+class graph:
+    """A context that captures its body into `npu_graph`, on a side stream."""
+
+    default_capture_stream: ClassVar[Stream | None] = None
+
+    def __init__(
+        self,
+        npu_graph: NPUGraph,
+        pool: Pool | None = None,
+        stream: torch.Stream | None = None,
+        auto_dispatch_capture: bool = False,
+        capture_error_mode: str = "global",
+    ) -> None:
+        self.npu_graph = npu_graph
+        self.pool = pool
+        self.capture_stream = self._side_stream() if stream is None else stream
+        self.capture_error_mode = capture_error_mode
+        npu_graph.auto_dispatch_capture = auto_dispatch_capture
+
+    def __enter__(self) -> None:
+        # Programs patch these three around their captures, so each is looked up now.
+        npu: Any = torch.get_device_module("npu")
+        npu.synchronize()
+        if settings.collects_before_capture():
+            gc.collect()
+        npu.empty_cache()
+        npu.host_empty_cache()
+        with contextlib.ExitStack() as entered:
+            entered.enter_context(streams.stream(self.capture_stream))
+            self.npu_graph.capture_begin(self.pool, self.capture_error_mode)
+            self._entered = entered.pop_all()
+
+    def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
+        with self._entered:
+            try:
+                self.npu_graph.capture_end()
+            except RuntimeError as late:
+                if error is None:
+                    raise
+                error.add_note(f"The capture could not be ended either: {late}")
+
+    @classmethod
+    def _side_stream(cls) -> Stream:
+        own = streams.reserved_stream(Reserved.CAPTURE)
+        if graph.default_capture_stream is None:
+            graph.default_capture_stream = own
+        shared = graph.default_capture_stream
+        return shared if shared.device == own.device else own
+
+
+def _error_mode(name: str) -> "core.ErrorMode":
+    modes = {each.lower(): mode for each, mode in core.ErrorMode.__members__.items()}
+    if name not in modes:
+        raise RuntimeError(
+            f"Unknown capture error mode {name!r}: it must be one of {', '.join(modes)}."
+        )
+    return modes[name]
+
+
+def _checked_pool(pool: Pool | None) -> Pool:
+    match pool:
+        case None:
+            return 0, 0
+        case (int(own), int(handle)) if min(own, handle) == 0:
+            return own, handle
+    raise TypeError(f"pool must come from graph_pool_handle() or NPUGraph.pool(), but got {pool!r}")
+
+
+def _check_environment() -> None:
+    """A card cannot capture with these settings, so a program that has them must not pass here."""
+    if os.environ.get("TASK_QUEUE_ENABLE") == "2":
+        raise RuntimeError("NPU graphs cannot be captured with TASK_QUEUE_ENABLE=2. Use 1 or 0.")
+    options = os.environ.get("PYTORCH_NPU_ALLOC_CONF", "")
+    if re.search(r"pin_memory_expandable_segments\s*:\s*True", options):
+        raise RuntimeError(
+            "ACLGraph capture is not supported when pin_memory_expandable_segments=True. "
+            "Remove it from PYTORCH_NPU_ALLOC_CONF."
+        )
+
+
+def _no_conditional_nodes(call: str) -> NoReturn:
+    raise NotImplementedError(f"NPUGraph.{call}: anynpu's graphs have no conditional nodes.")

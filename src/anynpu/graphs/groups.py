@@ -1,0 +1,59 @@
+"""Task groups, which later calls can replace, and the events that make a replay wait for that."""
+
+from dataclasses import dataclass
+
+import torch
+
+from anynpu.device.streams import own_or_current
+from anynpu.native import core
+
+
+class ExternalEvent:
+    """A flag that `record` sets and `wait` clears, in stream order. Neither blocks the host.
+
+    Unlike an ordinary event's, a `wait` may come before its `record`. In a graph, every replay
+    waits for a `record` of its own.
+    """
+
+    def __init__(self) -> None:
+        self._flag = core.Flag()
+
+    def record(self, stream: torch.Stream | None = None) -> None:
+        self._flag.record(own_or_current(stream, "ExternalEvent.record"))
+
+    def wait(self, stream: torch.Stream | None = None) -> None:
+        self._flag.wait(own_or_current(stream, "ExternalEvent.wait"))
+
+    def reset(self, stream: torch.Stream | None = None) -> None:
+        """Does nothing, since `wait` clears the flag."""
+        own_or_current(stream, "ExternalEvent.reset")
+
+
+@dataclass(frozen=True)
+class TaskGroupHandle:
+    """`torch_npu._C._NPUTaskGroupHandle`."""
+
+    task_group: "core.GroupHandle"
+
+
+def graph_task_group_begin(stream: torch.Stream) -> None:
+    """Marks the operators that `stream` captures next as replaceable."""
+    core.begin_group(own_or_current(stream, "graph_task_group_begin"))
+
+
+def graph_task_group_end(stream: torch.Stream) -> TaskGroupHandle:
+    return TaskGroupHandle(core.end_group(own_or_current(stream, "graph_task_group_end")))
+
+
+def graph_task_update_begin(stream: torch.Stream, handle: TaskGroupHandle) -> None:
+    """The operators that `stream` gets next do not run. They replace those of the group."""
+    if not isinstance(handle, TaskGroupHandle):
+        raise TypeError(
+            f"graph_task_update_begin takes a handle from graph_task_group_end, but got {handle!r}"
+        )
+    core.begin_update(own_or_current(stream, "graph_task_update_begin"), handle.task_group)
+
+
+def graph_task_update_end(stream: torch.Stream) -> None:
+    """The replacement takes effect in the order of `stream`. If this raises, it does not."""
+    core.end_update(own_or_current(stream, "graph_task_update_end"))

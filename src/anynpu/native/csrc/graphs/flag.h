@@ -1,0 +1,41 @@
+#pragma once
+
+#include <deque>
+
+#include "device/streams.h"
+
+namespace anynpu {
+
+// ExternalEvent: one bit that `record` sets and `wait` clears, in stream order. A wait holds its
+// stream on the host, and the engine's streams are ordered by an ordinary event.
+class ANYNPU_API Flag : public std::enable_shared_from_this<Flag> {
+ public:
+  void record(Stream& stream);
+  void wait(Stream& stream);
+
+  // What those two do when their turn comes.
+  void set(Stream& stream);
+  // Null if the flag was set. Otherwise a gate, called `name`, that the next `set` opens.
+  std::shared_ptr<Gate> take(Stream& stream, const std::string& name);
+
+  const uint64_t id = ++last_id_;
+
+ private:
+  struct Waiter {
+    Stream* stream;
+    std::shared_ptr<Gate> gate;
+  };
+
+  static std::atomic<uint64_t> last_id_;
+
+  const c10::DeviceIndex device_ = current_device();
+  std::atomic<bool> waited_last_ = false;
+
+  std::mutex mutex_;
+  bool is_set_ = false;
+  bool follows_work_ = false;  // whether `event_` belongs to the latest `set`
+  std::deque<Waiter> waiters_;
+  std::unique_ptr<EngineEvent> event_;
+};
+
+}  // namespace anynpu

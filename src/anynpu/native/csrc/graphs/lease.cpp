@@ -1,0 +1,50 @@
+#include "graphs/lease.h"
+
+namespace anynpu {
+
+Lease::Lease(const Tensors& outputs) : outputs_(outputs) {
+  for (const at::Tensor& output : outputs_) {
+    auto same = [&](const Lent& lent) { return lent.owner.is_alias_of(output.storage()); };
+    size_t position = std::ranges::find_if(storages_, same) - storages_.begin();
+    if (position == storages_.size()) storages_.push_back({output.storage()});
+    storage_of_output_.push_back(position);
+  }
+}
+
+Tensors Lease::take() {
+  evict();
+  std::vector<c10::Storage> loans;
+  for (Lent& lent : storages_) {
+    c10::Storage owner = engine_storage(lent.owner);
+    loans.push_back(
+        npu_storage(borrow_storage(owner, owner.device()), lent.owner.device().index()));
+    lent.loan = loans.back().getWeakStorageImpl();
+  }
+  Tensors tensors;
+  for (size_t i = 0; i < outputs_.size(); ++i) {
+    tensors.push_back(alias_over(outputs_[i], loans[storage_of_output_[i]]));
+    c10::TensorImpl* impl = tensors.back().unsafeGetTensorImpl();
+    if (!impl->is_inference()) impl->set_version_counter(c10::VariableVersion(0));
+  }
+  return tensors;
+}
+
+bool Lease::is_live() const {
+  return std::ranges::any_of(storages_, [](const Lent& lent) { return !lent.loan.expired(); });
+}
+
+bool Lease::holds(const at::Tensor& tensor) const {
+  return std::ranges::any_of(storages_, [&](const Lent& lent) {
+    return lent.loan._unsafe_get_target() == tensor.storage().unsafeGetStorageImpl();
+  });
+}
+
+void Lease::evict() {
+  for (Lent& lent : storages_) {
+    // Resizing always moves a storage, and keeps its contents.
+    if (auto loan = lent.loan.lock()) resize_storage(c10::Storage(loan), loan->nbytes());
+    lent.loan.reset();
+  }
+}
+
+}  // namespace anynpu

@@ -1,0 +1,102 @@
+// Note [Graphs]
+// A capture records each task on a tape, bound to its addresses, and runs nothing. The tape is cut
+// into pieces wherever the host has to step in: at ExternalEvents, at host callbacks and around
+// task groups. All the streams of a capture meet at each cut.
+//
+// A replay is one job on the caller's stream. It works through the steps until one holds the
+// stream, and whoever opens that gate carries on from there. On the CPU a piece is replayed by
+// running its tasks. On CUDA each piece is also captured as a CUDA graph, and the pieces between
+// two stops are launched as one.
+#pragma once
+
+#include <map>
+#include <variant>
+
+#include "engines/graphs.h"
+#include "graphs/flag.h"
+#include "graphs/launch.h"
+
+namespace anynpu {
+
+struct Piece {
+  std::vector<std::shared_ptr<Launch>> launches;
+  std::shared_ptr<Kernels> kernels;  // if null, replays run the launches
+  // What the kernels draw from, if they do, and which of the graph's generators it stands for.
+  at::Generator engine_generator;
+  size_t generator = 0;
+  // The last stream that the allocator was told uses the tensors of this piece.
+  const Stream* last_user = nullptr;
+};
+
+// A piece that updates may replace.
+class Group {
+ public:
+  explicit Group(std::shared_ptr<Piece> captured);
+
+  std::shared_ptr<Piece> current() const;
+  void install(std::shared_ptr<Piece> replacement);
+
+  // What a replacement must have in common with each captured launch.
+  struct Expected {
+    std::string name;
+    bool is_random;
+    DrawSlot draw;
+  };
+  std::vector<Expected> expected;
+  std::atomic<bool> is_being_updated = false;
+
+ private:
+  mutable std::mutex mutex_;
+  std::shared_ptr<Piece> piece_;
+};
+
+struct WaitStep {
+  std::shared_ptr<Flag> flag;
+  std::string name;
+};
+struct RecordStep {
+  std::shared_ptr<Flag> flag;
+};
+// Runs on the host with the stream current. It may return a gate to hold the stream.
+using HostStep = std::function<std::shared_ptr<Gate>()>;
+using Step =
+    std::variant<std::shared_ptr<Piece>, std::shared_ptr<Group>, WaitStep, RecordStep, HostStep>;
+
+// One line of the tape, for people.
+struct TapeEntry {
+  enum class Kind { kLaunch, kEventRecord, kEventWait, kFlagRecord, kFlagWait, kHost };
+
+  Kind kind;
+  std::string name;
+  c10::StreamId stream;
+  std::string source;
+  uint64_t event = 0;  // pairs a wait with its record
+  int group = -1;
+  std::vector<std::string> inputs;
+  std::vector<std::string> outputs;
+};
+
+// What a capture makes.
+struct Program {
+  struct GeneratorUse {
+    std::shared_ptr<Draw> state;
+    uint64_t advance;
+  };
+
+  c10::DeviceIndex device;
+  std::shared_ptr<EnginePool> pool;
+  std::unique_ptr<KernelCapturer> capturer;
+  std::vector<Step> steps;
+  std::vector<GeneratorUse> generators;
+  std::vector<TapeEntry> tape;
+  std::atomic<bool> is_finished = false;
+
+  // By their first and last step.
+  std::map<std::pair<size_t, size_t>, std::unique_ptr<KernelChain>> chains;
+  std::mutex chains_mutex;
+};
+
+// Queues a replay on the current stream of the program's device, and returns that stream.
+Stream& replay(std::shared_ptr<Program> program);
+
+}  // namespace anynpu

@@ -1,0 +1,107 @@
+#include "graphs/update.h"
+
+namespace anynpu {
+namespace {
+
+// add, add_ and add.out are one kind of launch.
+std::string_view kind_of(std::string_view name) {
+  name = name.substr(0, name.find('.'));
+  return name.ends_with('_') ? name.substr(0, name.size() - 1) : name;
+}
+
+template <class Launches, class Name>
+std::string listed(const Launches& launches, Name name) {
+  std::vector<std::string> names;
+  for (const auto& launch : launches) names.push_back(name(launch));
+  return "[" + c10::Join(", ", names) + "]";
+}
+
+class Update final : public Recorder {
+ public:
+  Update(std::shared_ptr<Program> program, std::shared_ptr<Group> group)
+      : program_(std::move(program)), group_(std::move(group)) {
+    TORCH_CHECK(!group_->is_being_updated.exchange(true),
+                "graph_task_update_begin: an update of this task group is open already.");
+  }
+  ~Update() override { group_->is_being_updated = false; }
+
+  Tensors record(Task task, Stream&) override {
+    // The engine's capture will check the arguments, and is much quicker than a meta kernel.
+    bool nothing_to_allocate = program_->capturer && task.never_waits && task.writes_only;
+    Tensors outputs;
+    if (!nothing_to_allocate) outputs = promise_outputs(task, "in the update of a task group");
+    piece_->launches.push_back(LaunchBuilder(task, program_->pool.get()).finish(task, outputs));
+    return outputs;
+  }
+
+  void finish(Stream& stream) {
+    check_match();
+    bool random = false;
+    for (size_t i = 0; i < piece_->launches.size(); ++i) {
+      piece_->launches[i]->draw = group_->expected[i].draw;
+      random |= piece_->launches[i]->randomness != Randomness::kNone;
+    }
+    if (program_->capturer && !random && !piece_->launches.empty()) {
+      // The pool keeps each stream's blocks apart, so these temporaries overwrite nothing that the
+      // capture placed.
+      Stream& scratch = stream.companion();
+      ReplayScope scope(scratch);
+      piece_->kernels = program_->capturer->capture(scratch.engine_stream, [this] {
+        for (const auto& launch : piece_->launches) launch->run();
+      });
+    }
+    stream.run_in_turn([group = group_, piece = piece_] {
+      group->install(piece);
+      return nullptr;
+    });
+  }
+
+ private:
+  void check_match() const {
+    const auto& launches = piece_->launches;
+    auto same_kind = [](const auto& launch, const Group::Expected& expected) {
+      return kind_of(launch->name) == kind_of(expected.name) &&
+             (expected.is_random || launch->randomness == Randomness::kNone);
+    };
+    TORCH_CHECK(std::ranges::equal(launches, group_->expected, same_kind),
+                "graph_task_update_end: an update must issue the same number and kind of launches ",
+                "as its task group, which has ",
+                listed(group_->expected, [](const auto& each) { return each.name; }), ", but got ",
+                listed(launches, [](const auto& each) { return each->name; }),
+                ". The group is unchanged.");
+    // An operator that is written in Python may well end by copying to its `out`.
+    TORCH_CHECK(launches.empty() ||
+                    !std::ranges::all_of(launches, [](const auto& each) { return each->is_copy; }),
+                "graph_task_update_end: only compute kernels can be replaced, not copies.");
+  }
+
+  const std::shared_ptr<Program> program_;
+  const std::shared_ptr<Group> group_;
+  const std::shared_ptr<Piece> piece_ = std::make_shared<Piece>();
+};
+
+}  // namespace
+
+void begin_update(Stream& stream, const GroupHandle& handle) {
+  TORCH_CHECK(!stream.capture(), "graph_task_update_begin: the stream must not be capturing.");
+  TORCH_CHECK(!stream.recorder(),
+              "graph_task_update_begin: the stream has an update open already.");
+  std::shared_ptr<Program> program = handle.program.lock();
+  TORCH_CHECK(program, "graph_task_update_begin: the graph of this task group has been reset.");
+  TORCH_CHECK(program->is_finished,
+              "graph_task_update_begin: the graph of this task group is still being captured.");
+  TORCH_CHECK(program->device == stream.where.npu,
+              "graph_task_update_begin: the graph is on npu:", int(program->device),
+              ", but the stream is on npu:", int(stream.where.npu));
+  stream.divert_to(new Update(std::move(program), handle.group.lock()), nullptr);
+}
+
+void end_update(Stream& stream) {
+  TORCH_CHECK(stream.recorder() && !stream.capture(),
+              "graph_task_update_end: no update is open on this stream.");
+  std::unique_ptr<Update> update(static_cast<Update*>(stream.recorder()));
+  stream.divert_to(nullptr, nullptr);
+  update->finish(stream);
+}
+
+}  // namespace anynpu
