@@ -1,0 +1,158 @@
+"""Replays and updates of NPUGraph, against CUDA graphs or, on a CPU, eager PyTorch."""
+
+import functools
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from benchmarks import llama
+from benchmarks.harness import Context, Meter, Row, Side, Target, timed
+
+_SMALL_OPERATORS = 200
+
+
+def captured(step: llama.Step, device: torch.device) -> llama.Step:
+    module = torch.get_device_module(device)
+    graph = torch.npu.NPUGraph() if device.type == "npu" else torch.cuda.CUDAGraph()
+    with module.graph(graph):
+        output = step()
+    return lambda: graph.replay() or output
+
+
+@dataclass
+class GatedProduct:
+    """A matrix product in a task group behind a gate, as serving engines capture attention."""
+
+    weight: Tensor
+
+    def capture(self, x: Tensor) -> Tensor:
+        self.x, self.out = x.flatten(0, -2), x.new_empty(x[..., 0].numel(), self.weight.shape[1])
+        self.gate, stream = torch.npu.ExternalEvent(), torch.npu.current_stream()
+        self.gate.wait(stream)
+        torch.npu.graph_task_group_begin(stream)
+        torch.mm(self.x, self.weight, out=self.out)
+        self.handle = torch.npu.graph_task_group_end(stream)
+        return self.out.unflatten(0, x.shape[:-1])
+
+    def update(self, stream: torch.Stream) -> None:
+        torch.npu.graph_task_update_begin(stream, self.handle)
+        torch.mm(self.x, self.weight, out=self.out)
+        torch.npu.graph_task_update_end(stream)
+
+
+@functools.cache
+def _decoder(shape: llama.Shape, device: torch.device, dtype: torch.dtype) -> tuple:
+    """The rows share one model, since drawing its weights takes longer than measuring them."""
+    models: list[nn.Module] = []
+    step = llama.decode_step(shape, device, dtype, 1, lambda model: models.append(model) or model)
+    step()
+    return step, models[0]
+
+
+def _decode_rows(context: Context) -> Iterator[Row]:
+    shape = context.pick(cpu=llama.SMALL, cuda=llama.LLAMA_3_2_1B, quick=llama.TINY)
+
+    def ungated(device: torch.device) -> Meter:
+        return timed(captured(_decoder(shape, device, context.dtype)[0], device), device)
+
+    def gated(device: torch.device, *, update: bool, replay_first: bool) -> Meter:
+        step, model = _decoder(shape, device, context.dtype)
+        layers = [each for block in model.blocks for each in (block.attention.out, block.down)]
+        products = [GatedProduct(layer.weight.T) for layer in layers]
+        for layer, product in zip(layers, products, strict=True):
+            layer.forward = product.capture
+        replay, side = captured(step, device), torch.npu.Stream()
+        for layer in layers:
+            del layer.forward
+
+        def open_gates() -> None:
+            with torch.npu.stream(side):
+                for product in products:
+                    if update:
+                        product.update(side)
+                    product.gate.record(side)
+
+        def one_step() -> Tensor:
+            if not replay_first:
+                open_gates()
+            output = replay()
+            if replay_first:
+                open_gates()
+            return output
+
+        return timed(one_step, device)
+
+    def row(name: str, title: str, at_most: float | None, ours: Callable[..., Meter]) -> Row:
+        sides = [Side("npu", ours), Side("CUDAGraph", ungated, plain=True)]
+        return Row(f"graphs/{name}", title, Target("ratio", at_most), sides, tolerance=3e-2)
+
+    gates = f"The same with {2 * shape.layers} gates"
+    yield row("replay", f"Replay of a decode step, {shape}", 1.05, ungated)
+    for name, title, at_most, update, replay_first in [
+        ("gates-open", f"{gates}, opened beforehand", 1.10, False, False),
+        ("gates-late", f"{gates}, replay first", None, False, True),
+        ("updates-first", f"{gates} and updates, beforehand", None, True, False),
+        ("updates-late", f"{gates} and updates, replay first", None, True, True),
+    ]:
+        ours = functools.partial(gated, update=update, replay_first=replay_first)
+        yield row(name, title, at_most, ours)
+
+
+def _update(device: torch.device) -> Meter:
+    """One replay installs all the groups, so its share of that is counted too."""
+    graph, side, groups = torch.npu.NPUGraph(), torch.npu.Stream(), 32
+    x, out = torch.randn(2, 64, device=device).unbind()
+    with torch.npu.graph(graph):
+        stream, handles = torch.npu.current_stream(), []
+        for _ in range(groups):
+            torch.npu.graph_task_group_begin(stream)
+            torch.add(x, x, out=out)
+            handles.append(torch.npu.graph_task_group_end(stream))
+    alphas = iter(range(1 << 62))
+
+    def update_all() -> Tensor:
+        with torch.npu.stream(side):
+            for handle in handles:
+                torch.npu.graph_task_update_begin(side, handle)
+                torch.add(x, x, alpha=next(alphas), out=out)
+                torch.npu.graph_task_update_end(side)
+        graph.replay()
+        return out
+
+    meter = timed(update_all, device)
+    return Meter(lambda: meter.sample() / groups)
+
+
+def _small_operators(device: torch.device) -> llama.Step:
+    a, b = torch.rand(2, 16).to(device).unbind()
+
+    def step() -> Tensor:
+        x = a
+        for _ in range(_SMALL_OPERATORS // 4):
+            x = torch.tanh(x * a + b) - a
+        return x
+
+    return step
+
+
+def rows(context: Context) -> Iterator[Row]:
+    on_gpu = context.engine == "cuda"
+    if on_gpu:
+        yield from _decode_rows(context)
+    yield Row(
+        "graphs/update",
+        "Update of one task group, host time",
+        Target("absolute", at_most=40e-6 if on_gpu else None),
+        [Side("npu", _update)],
+    )
+    yield Row(
+        "graphs/small",
+        f"Replay of {_SMALL_OPERATORS} small operators, against eager",
+        Target("speedup", at_least=None if on_gpu else 2),
+        [
+            Side("npu", lambda device: timed(captured(_small_operators(device), device), device)),
+            Side("plain", lambda device: timed(_small_operators(device), device), plain=True),
+        ],
+    )
