@@ -124,9 +124,10 @@ def test_attention_is_fused(attend, shapes):
 )
 class TestChosenAttention:
     def test_is_the_one_that_runs(self, backend, kernel):
-        def attend(*inputs):
-            with sdpa_kernel(backend):
-                return F.scaled_dot_product_attention(*inputs, is_causal=True)
+        def attend(query, key, value):
+            # The reference runs on the CPU, which lacks some of these kernels.
+            with sdpa_kernel(backend if query.is_npu else SDPBackend.MATH):
+                return F.scaled_dot_product_attention(query, key, value, is_causal=True)
 
         names = kernels_of(attend, *attention_inputs(head_size=64), dtype=torch.bfloat16)
         assert any(kernel in name for name in names)

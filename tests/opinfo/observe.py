@@ -57,9 +57,10 @@ class Observer:
         self.device = device
         module = torch.get_device_module(device)
         module.synchronize()
-        self.generator = (
-            torch.default_generator if device == "cpu" else module.default_generators[0]
-        )
+        # A sample for a GPU may ask for its result on the host, and so draw there.
+        self.generators = [torch.default_generator]
+        if device != "cpu":
+            self.generators.append(module.default_generators[0])
 
     def other_variants(self, sample):
         variants = [self.noncontiguous, self.held]
@@ -99,7 +100,7 @@ class Observer:
         """A seed fixes the results and the gradients, whether or not the stream is held."""
         runs = []
         for variant in (self.eager, self.eager, self.held):
-            self.generator.manual_seed(1)
+            self._seed(1)
             runs.append([_to_host(t) for t in tree_leaves(variant(sample)) if torch.is_tensor(t)])
         for again in runs[1:]:
             torch.testing.assert_close(again, runs[0], equal_nan=True)
@@ -108,7 +109,7 @@ class Observer:
     @torch.no_grad()
     def distribution(self, sample):
         """Elements of one result may be correlated, so each call gives one row of statistics."""
-        self.generator.manual_seed(2)
+        self._seed(2)
         sample = sample.copy_to(self.device)
         rows = []
         for _ in range(DRAWS):
@@ -121,10 +122,10 @@ class Observer:
         return {"draws": [Draws(numpy.ldexp(mantissas.round(2), exponents))]}
 
     def draws_random_numbers(self, sample):
-        before = self.generator.get_state()
+        before = self._random_state()
         with contextlib.suppress(Exception):  # the variants will record it
             self._call(sample.copy_to(self.device))
-        return not torch.equal(before, self.generator.get_state())
+        return not torch.equal(before, self._random_state())
 
     def record(self, groups, defined, strides):
         storages = [_storage_of(tensor) for tensor in groups.get("input", ())]
@@ -140,6 +141,13 @@ class Observer:
                     value = TensorRecord(facts, numbers)
                 records[f"{group} {position}"] = value
         return records
+
+    def _seed(self, seed):
+        for generator in self.generators:
+            generator.manual_seed(seed)
+
+    def _random_state(self):
+        return torch.cat([generator.get_state() for generator in self.generators])
 
     def _facts(self, tensor, strides):
         facts = {
