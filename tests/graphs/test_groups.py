@@ -383,6 +383,39 @@ def test_a_gate_between_two_streams_of_a_capture():
     assert y.tolist() == [16] * 4
 
 
+def test_a_record_that_could_never_reach_an_earlier_wait_is_refused():
+    event, side, graph = npu.ExternalEvent(), npu.Stream(), npu.NPUGraph()
+    message = r"wait was captured at .*test_groups.py.*capture the record first"
+    with pytest.raises(RuntimeError, match=message), npu.graph(graph):
+        side.wait_stream(npu.current_stream())
+        event.wait()
+        event.record(side)
+
+
+@pytest.mark.parametrize("link", ["one stream", "an event", "outside the graph"])
+def test_a_record_that_follows_a_wait_is_for_the_next_replay(link):
+    event, there, back = (npu.ExternalEvent() for _ in range(3))
+    side, relay, graph, x = npu.Stream(), npu.Stream(), npu.NPUGraph(), filled(0)
+    with npu.graph(graph):
+        main = npu.current_stream()
+        side.wait_stream(main)
+        event.wait()
+        x += 1
+        if link == "an event":
+            side.wait_stream(main)
+        if link == "outside the graph":
+            there.record()
+            back.wait(side)
+        event.record(main if link == "one stream" else side)
+        main.wait_stream(side)
+    event.record()
+    for _ in range(2):
+        graph.replay()
+        if link == "outside the graph":
+            back.record(relay)
+    assert x.tolist() == [2] * 4
+
+
 def test_an_event_belongs_to_its_device():
     with pytest.raises(RuntimeError, match="npu:0 cannot be recorded on a stream of npu:1"):
         npu.ExternalEvent().record(npu.Stream(1))

@@ -192,17 +192,37 @@ void Capture::add_step(Step step, TapeEntry entry, Stream& stream) {
 }
 
 void Capture::add_wait(std::shared_ptr<Flag> flag, Stream& stream) {
+  auto lock = lock_patiently(mutex_);
   std::string name =
       c10::str("ExternalEvent ", flag->id, ", whose wait was captured at ", describe_caller());
   add_step(WaitStep{flag, name}, {Kind::kFlagWait, "ExternalEvent.wait", 0, "", flag->id}, stream);
+  if (flags_set_.erase(flag.get())) return;
+  outside_waits_.push_back({flag.get(), &stream, members_[&stream].clock[&stream], name});
 }
 
+// A record that follows a wait is meant for the next replay. One that may overtake it is meant for
+// this replay, which would never get that far.
 void Capture::add_record(std::shared_ptr<Flag> flag, Stream& stream) {
+  auto lock = lock_patiently(mutex_);
+  forget_waits_before(stream);
+  auto overtaken = std::ranges::find(outside_waits_, flag.get(), &OutsideWait::flag);
+  TORCH_CHECK(overtaken == outside_waits_.end(), "ExternalEvent.record: ", overtaken->name,
+              ", cannot be recorded later by another stream of the same capture. A replay takes ",
+              "waits and records in the order of their calls, so capture the record first.");
   add_step(RecordStep{flag}, {Kind::kFlagRecord, "ExternalEvent.record", 0, "", flag->id}, stream);
+  flags_set_.insert(flag.get());
 }
 
 void Capture::add_host_step(HostStep step, std::string name, Stream& stream) {
+  auto lock = lock_patiently(mutex_);
   add_step(std::move(step), {Kind::kHost, std::move(name)}, stream);
+  forget_waits_before(stream);
+}
+
+// `stream` is signalling that they are over, so anything later may follow them in unseen ways.
+void Capture::forget_waits_before(Stream& stream) {
+  Clock& known = members_[&stream].clock;
+  std::erase_if(outside_waits_, [&](const auto& wait) { return known[wait.stream] >= wait.time; });
 }
 
 void Capture::begin_group(Stream& stream) {

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <set>
+
 #include "device/recorder.h"
 #include "graphs/program.h"
 
@@ -51,11 +53,19 @@ class ANYNPU_API Capture final : public CaptureRecorder,
     Draw start;
     Draw position;
   };
+  // A wait for a flag that no earlier step of the capture sets.
+  struct OutsideWait {
+    const Flag* flag;
+    const Stream* stream;
+    size_t time;  // on that stream's clock
+    std::string name;
+  };
 
   void admit(Stream& stream);
   void release_streams();
   void note(TapeEntry entry, Stream& stream);
   void add_step(Step step, TapeEntry entry, Stream& stream);
+  void forget_waits_before(Stream& stream);
   DrawSlot reserve_slot(const Task& task);
   size_t shadow_of(const std::shared_ptr<Draw>& state);
 
@@ -72,6 +82,8 @@ class ANYNPU_API Capture final : public CaptureRecorder,
   std::map<Stream*, Member> members_;
   std::deque<Shadow> shadows_;
   uint64_t events_ = 0;
+  std::set<const Flag*> flags_set_;
+  std::vector<OutsideWait> outside_waits_;
 
   Stream* group_stream_ = nullptr;
   int groups_ = 0;
