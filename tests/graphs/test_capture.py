@@ -84,6 +84,15 @@ def test_out_arguments_are_resized():
     assert_close(out, x.cumsum(1))
 
 
+@pytest.mark.parametrize("loss", [nn.MSELoss(), nn.SmoothL1Loss()])
+def test_a_loss_that_reallocates_its_result(loss):
+    x, target = on_npu(64, 64), on_npu(64, 64)
+    graph, y = capture(lambda: loss(x, target))
+    x.normal_()
+    graph.replay()
+    assert_close(y, loss(x, target))
+
+
 @pytest.mark.parametrize("cpp_wrapper", [False, True])
 def test_compiled_code(cpp_wrapper):
     def function(x, count):

@@ -22,7 +22,9 @@ def pytest_generate_tests(metafunc):
     names = _entry_names(metafunc.config)
     if not metafunc.config.getoption("sweep"):
         names = sorted(random.Random(0).sample(names, QUICK_ENTRIES))
-    metafunc.parametrize(("entry", "dtype"), [(name, dtype) for name in names for dtype in DTYPES])
+    metafunc.parametrize("entry", names)
+    if "dtype" in metafunc.fixturenames:
+        metafunc.parametrize("dtype", DTYPES)
 
 
 def _entry_names(config):
@@ -53,6 +55,11 @@ def workers():
 
 
 def pytest_terminal_summary(terminalreporter):
+    _summarize_matches(terminalreporter)
+    _summarize_replays(terminalreporter)
+
+
+def _summarize_matches(terminalreporter):
     counts = {dtype: Counter() for dtype in DTYPES}
     for outcome in ("passed", "failed", "xfailed"):
         for report in terminalreporter.stats.get(outcome, ()):
@@ -65,3 +72,22 @@ def pytest_terminal_summary(terminalreporter):
                 f"{total} entries match ({count['passed'] / total:.1%}), "
                 f"{count['xfailed']} known exceptions, {count['failed']} failures"
             )
+
+
+def _summarize_replays(terminalreporter):
+    count = Counter()
+    for report in [
+        r for kind in ("passed", "failed") for r in terminalreporter.stats.get(kind, ())
+    ]:
+        properties = dict(report.user_properties)
+        if outcome := properties.get("opinfo_replay"):
+            count[outcome] += 1
+        if terminalreporter.verbosity > 0 and (refusal := properties.get("opinfo_refusal")):
+            terminalreporter.write_line(f"{report.head_line} ({outcome}): {refusal[:110]}")
+    if total := count.total():
+        replayed = count["whole"] + count["forward"]
+        terminalreporter.write_line(
+            f"OpInfo in graphs on the {anynpu.engine_name()} engine, float32: {replayed} of "
+            f"{total} entries replay ({replayed / total:.1%}), {count['forward']} of them without "
+            f"their backward pass; {count['refused']} raise at capture, {count['wrong']} failures"
+        )

@@ -71,15 +71,15 @@ class Observer:
         return variants
 
     def eager(self, sample):
-        return self._forward_and_backward(sample.copy_to(self.device))
+        return self.forward_and_backward(sample.copy_to(self.device))
 
     def noncontiguous(self, sample):
-        return self._forward_and_backward(sample.noncontiguous().copy_to(self.device))
+        return self.forward_and_backward(sample.noncontiguous().copy_to(self.device))
 
     def held(self, sample):
         sample = sample.copy_to(self.device)
         with self._held_stream():
-            return self._forward_and_backward(sample)
+            return self.forward_and_backward(sample)
 
     @torch.no_grad()
     def in_place(self, sample):
@@ -90,10 +90,10 @@ class Observer:
     @torch.no_grad()
     def out(self, sample):
         """The outputs start empty, so the kernel has to resize them."""
-        shapes = self._call(sample.copy_to(self.device))
+        shapes = self.call(sample.copy_to(self.device))
         out = tree_map_only(torch.Tensor, _emptied, shapes)
         sample = sample.copy_to(self.device)
-        self._call(replace(sample, kwargs={**sample.kwargs, "out": out}))
+        self.call(replace(sample, kwargs={**sample.kwargs, "out": out}))
         return {"input": sample.tensors(), "out": tree_leaves(out)}
 
     def reseeded(self, sample):
@@ -115,7 +115,7 @@ class Observer:
         for _ in range(DRAWS):
             # Cloned, because some entries work in place.
             args = tree_map_only(torch.Tensor, torch.clone, sample.args)
-            values = tree_leaves(self._call(replace(sample, args=args)))[0].flatten().float()
+            values = tree_leaves(self.call(replace(sample, args=args)))[0].flatten().float()
             rows.append(torch.stack([values.sum(), values.square().sum(), values[:1].sum()]))
         # Rounded, or values that differ in their last bit would not count as ties.
         mantissas, exponents = numpy.frexp(torch.stack(rows).nan_to_num().cpu().numpy())
@@ -124,7 +124,7 @@ class Observer:
     def draws_random_numbers(self, sample):
         before = self._random_state()
         with contextlib.suppress(Exception):  # the variants will record it
-            self._call(sample.copy_to(self.device))
+            self.call(sample.copy_to(self.device))
         return not torch.equal(before, self._random_state())
 
     def record(self, groups, defined, strides):
@@ -162,12 +162,12 @@ class Observer:
             facts["strides"] = [stride if size > 1 else None for size, stride in steps]
         return facts
 
-    def _call(self, sample):
+    def call(self, sample):
         result = self.entry(*sample.args, **sample.kwargs)
         return result[0] if self.entry.name in FIRST_RESULT_ONLY else result
 
-    def _forward_and_backward(self, sample):
-        result = self._call(sample)
+    def forward_and_backward(self, sample):
+        result = self.call(sample)
         groups = {"input": sample.tensors(), "result": tree_leaves(result)}
         leaves = [tensor for tensor in sample.tensors() if tensor.requires_grad]
         if leaves:

@@ -51,6 +51,15 @@ class Report:
         return any(not isinstance(run, Failure) for run in self.runs.values())
 
 
+@dataclass
+class Replays:
+    """The runs of an entry that a capture accepted, and the errors of those that it refused."""
+
+    eager: Report = field(default_factory=Report)
+    replayed: Report = field(default_factory=Report)
+    refusals: dict = field(default_factory=dict)
+
+
 def differences(plain, npu):
     """Yields the variant and a description for each run in which npu differs."""
     for (variant, number), expected in plain.runs.items():

@@ -1,3 +1,5 @@
+import re
+
 import pytest
 
 import anynpu
@@ -29,3 +31,27 @@ def test_entry(entry, dtype, workers, request, record_property):
         pytest.fail("This entry matches now. Remove it from exceptions.py.", pytrace=False)
     if known:
         pytest.xfail(known.reason)
+
+
+def test_replay(entry, workers, request, record_property):
+    """A capture may refuse an entry. If it does not, replays give what eager calls give."""
+    record_property("opinfo_replay", "wrong")
+    try:
+        found = workers[1].replay(entry, request.config.getoption("samples"))
+    except WorkerLost as lost:
+        raise pytest.fail.Exception(str(lost), pytrace=False) from None
+    if not found.eager.runs and not found.refusals:
+        pytest.skip("npu does not run this entry in float32")
+
+    problems = dict(differences(found.eager, found.replayed))
+    for (variant, number), error in found.refusals.items():
+        if not re.search("not permitted|captur", error):
+            heading = f"{variant}, sample {number}: {found.eager.samples[number]}"
+            problems[variant] = f"{heading}\n    The capture raised an unclear error: {error}"
+    if problems:
+        pytest.fail("\n".join(problems.values()), pytrace=False)
+
+    refused = {variant for variant, _ in found.refusals}
+    outcome = "refused" if refused - {"backward"} else "forward" if refused else "whole"
+    record_property("opinfo_replay", outcome)
+    record_property("opinfo_refusal", next(iter(found.refusals.values()), ""))

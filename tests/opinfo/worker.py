@@ -58,6 +58,9 @@ class Worker:
     def observe(self, name, dtype, limit, random=None):
         return self._ask("observe", name, dtype, self.engine, self.device, limit, random)
 
+    def replay(self, name, limit):
+        return self._ask("replay", name, self.engine, limit)
+
     def _ask(self, *request):
         self.start()
         try:
@@ -77,10 +80,14 @@ def serve(connection):
     import torch
 
     import torch_npu  # noqa: F401
-    from opinfo import entries, observe
+    from opinfo import entries, observe, replay
 
     warnings.simplefilter("ignore")
-    handlers = {"names": lambda: list(entries.ENTRIES), "observe": observe.observe}
+    handlers = {
+        "names": lambda: list(entries.ENTRIES),
+        "observe": observe.observe,
+        "replay": replay.replay,
+    }
     torch.backends.cudnn.set_flags(_enabled=True, _deterministic=True)
     while True:
         action, *arguments = connection.recv()

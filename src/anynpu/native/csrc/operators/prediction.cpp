@@ -127,6 +127,61 @@ void correct_for_cpu(const c10::FunctionSchema& schema, const c10::Stack& argume
   }
 }
 
+// The results of operators whose meta kernel is missing or wrong. Empty for all others.
+std::vector<Tensor> results_by_rule(const c10::FunctionSchema& schema,
+                                    const c10::Stack& arguments) {
+  const std::string& name = schema.name();
+  auto argument = [&](std::string_view which) { return argument_named(schema, arguments, which); };
+  auto shaped = [&](c10::IntArrayRef sizes) {
+    return Tensor(at::detail::empty_meta(sizes, arguments[0].toTensor().scalar_type()));
+  };
+  if (name == "aten::fractional_max_pool3d_backward" ||
+      name == "aten::multi_margin_loss_backward" ||
+      name == "aten::multilabel_margin_loss_backward") {
+    return {shaped(argument("self").toTensor().sizes())};
+  }
+  if (name == "aten::geqrf") {
+    std::vector<int64_t> sizes = argument("self").toTensor().sizes().vec();
+    if (sizes.size() < 2) return {};
+    std::swap(sizes.end()[-1], sizes.end()[-2]);
+    Tensor by_columns = shaped(sizes).mT();
+    sizes.end()[-2] = std::min(sizes.end()[-1], sizes.end()[-2]);
+    sizes.pop_back();
+    return {by_columns, shaped(sizes)};
+  }
+  if (name == "aten::histogram") {
+    c10::IValue bins = argument("bins");
+    int64_t count = bins.isTensor() ? bins.toTensor().numel() - 1 : bins.toInt();
+    if (count > 0) return {shaped({count}), shaped({count + 1})};
+  }
+  bool batch_norm = name == "aten::native_batch_norm" || name == "aten::_native_batch_norm_legit";
+  if (batch_norm && schema.arguments().back().is_out()) {
+    const Tensor& input = arguments[0].toTensor();
+    Tensor statistic = argument("save_mean").toTensor();
+    if (argument("training").toBool() || engine().type != c10::kCPU) {
+      statistic = shaped({input.size(1)});
+    }
+    return {input, statistic, statistic};
+  }
+  return {};
+}
+
+// Calls the meta kernel, or does what it would do.
+c10::Stack call_on_meta(const c10::OperatorHandle& op, const Signature& signature,
+                        const c10::Stack& arguments) {
+  std::vector<Tensor> ruled = results_by_rule(op.schema(), arguments);
+  if (ruled.empty()) {
+    c10::Stack stack = arguments;
+    op.redispatchBoxed(c10::DispatchKeySet(c10::DispatchKey::Meta), &stack);
+    return stack;
+  }
+  for (size_t i = 0; i < ruled.size(); ++i) {
+    int out = signature.returned_arguments[i];
+    if (out >= 0) resize_like(arguments[out], ruled[i]);
+  }
+  return {ruled.begin(), ruled.end()};
+}
+
 }  // namespace
 
 std::optional<c10::Stack> predict_results(const c10::OperatorHandle& op, const Signature& signature,
@@ -141,9 +196,9 @@ std::optional<c10::Stack> predict_results(const c10::OperatorHandle& op, const S
   for (c10::IValue& argument : meta_arguments) replace_tensors(argument, to_meta);
   if (signature.device >= 0) meta_arguments[signature.device] = c10::Device(c10::kMeta);
   if (signature.generator >= 0) meta_arguments[signature.generator] = c10::IValue();
-  c10::Stack results = meta_arguments;
+  c10::Stack results;
   try {
-    op.redispatchBoxed(c10::DispatchKeySet(c10::DispatchKey::Meta), &results);
+    results = call_on_meta(op, signature, meta_arguments);
   } catch (const std::exception&) {
     return std::nullopt;  // the engine's kernel will succeed, or say what is wrong
   }

@@ -7,7 +7,7 @@ namespace {
 
 using at::Tensor;
 
-// A structured operator's forms share one kernel, which never reallocates an `out` of the right
+// A structured operator's forms share one kernel, which as a rule keeps an `out` of the right
 // size. They are told by the composite kernel that PyTorch generates for their other forms.
 bool is_structured(const c10::OperatorHandle& op) {
   return op.hasKernelForDispatchKey(c10::DispatchKey::CompositeExplicitAutogradNonFunctional) &&
@@ -38,7 +38,8 @@ std::optional<c10::OperatorHandle> find_out_form(const c10::OperatorHandle& op) 
 
 // The overload that writes a call's results in place, with no allocation and no copy.
 std::optional<c10::OperatorHandle> writing_form(const c10::OperatorHandle& op) {
-  if (!is_structured(op)) return std::nullopt;
+  // A loss grows its `out` to the size of its input before it reduces that.
+  if (!is_structured(op) || op.operator_name().name.ends_with("_loss")) return std::nullopt;
   if (op.schema().is_mutable()) return op;
   static std::mutex mutex;
   static auto& found = *new std::unordered_map<c10::OperatorName, decltype(find_out_form(op))>;
