@@ -1,8 +1,13 @@
 """PyTorch's CUDA graphs and private pools, for native/csrc/engines/cuda/graphs.cpp."""
 
+import functools
+import threading
 import warnings
 
 import torch
+
+# A pool takes the allocations of one thread at a time.
+_workspace_lock = threading.Lock()
 
 
 class Graph:
@@ -31,7 +36,7 @@ class Pool:
         self._first_graph: Graph | None = None
 
     def begin(self) -> Graph:
-        torch.cuda.current_blas_handle()  # this stream's workspace must not come from the pool
+        _allocate_blas_workspace(self._gpu)
         graph = Graph(self._id)
         self._first_graph = self._first_graph or graph
         return graph
@@ -42,3 +47,21 @@ class Pool:
     def restore(self) -> None:
         torch._C._cuda_endAllocateToPool(self._gpu, self._id)
         torch._C._cuda_releasePool(self._gpu, self._id)
+
+
+@functools.cache
+def _workspace_pool() -> tuple[int, int]:
+    return torch.cuda.graph_pool_handle()
+
+
+def _allocate_blas_workspace(gpu: int) -> None:
+    """Puts the current stream's workspace, which all its graphs share, in a pool that never goes.
+
+    Newer versions of PyTorch free the workspace whenever one of those graphs is dropped.
+    """
+    with _workspace_lock:
+        torch._C._cuda_beginAllocateCurrentThreadToPool(gpu, _workspace_pool())
+        try:
+            torch.cuda.current_blas_handle()
+        finally:
+            torch._C._cuda_endAllocateToPool(gpu, _workspace_pool())
