@@ -15,6 +15,10 @@ import torch_npu  # noqa: F401
 from anynpu.native import core
 
 
+def pytest_addoption(parser):
+    parser.addoption("--long", action="store_true", help="run the graph tests at their full counts")
+
+
 def pytest_report_header():
     return f"anynpu engine: {anynpu.engine_name()}, PyTorch {torch.__version__}"
 
