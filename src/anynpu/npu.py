@@ -94,6 +94,10 @@ from anynpu.device.tensor_types import (
     LongTensor,
     ShortTensor,
 )
+from anynpu.graphs.callbacks import launch_host_func as _launch_host_func
+from anynpu.graphs.callbacks import launch_host_func_pending as _launch_host_func_pending
+from anynpu.graphs.callbacks import subscribe_report as _subscribe_report
+from anynpu.graphs.callbacks import unsubscribe_report as _unsubscribe_report
 from anynpu.graphs.capture import NPUGraph, graph, graph_pool_handle
 from anynpu.graphs.groups import (
     ExternalEvent,

@@ -2,6 +2,10 @@
 
 # ruff: noqa: F401
 
+from anynpu.graphs.callbacks import launch_host_func as _launch_host_func
+from anynpu.graphs.callbacks import launch_host_func_pending as _launch_host_func_pending
+from anynpu.graphs.callbacks import subscribe_report as _subscribe_report
+from anynpu.graphs.callbacks import unsubscribe_report as _unsubscribe_report
 from anynpu.graphs.capture import _NPUGraph
 from anynpu.graphs.capture import graph_pool_handle as _graph_pool_handle
 from anynpu.graphs.capture import weak_ref_tensor as _weak_ref_tensor

@@ -33,6 +33,8 @@ struct Task {
   // The rest is for graphs.
   std::string name = "task";
   bool is_copy = false;
+  // Set if it also acts on the host, so that each replay must run it and not just its kernels.
+  bool calls_host = false;
   // Set if the task is known not to wait for the device. Otherwise `allocate_outputs` is asked.
   bool never_waits = false;
   // Set if it has no outputs, and resizes none of the inputs that it writes.

@@ -124,7 +124,9 @@ Tensors Capture::record(Task task, Stream& stream) {
   auto lock = lock_patiently(mutex_);
   TORCH_CHECK(!group_stream_ || group_stream_ == &stream, task.name,
               ": work may not go to another stream while a task group is open.");
-  bool engine_captures = program_->capturer != nullptr;
+  TORCH_CHECK(!group_stream_ || !task.calls_host, "A task group may hold only operators, but ",
+              task.name, " prints or saves a tensor.");
+  bool engine_captures = program_->capturer && !task.calls_host;
   Tensors outputs;
   if (!engine_captures || !task.never_waits) outputs = promise_outputs(task, kWhileCapturing);
 
@@ -138,7 +140,9 @@ Tensors Capture::record(Task task, Stream& stream) {
   launch->draw = draw;
   note({Kind::kLaunch, task.name, 0, "", 0, -1, shapes_of(launch->inputs), shapes_of(outputs)},
        stream);
+  if (task.calls_host) cut();  // it gets a piece of its own, which has no kernels
   piece_->launches.push_back(std::move(launch));
+  if (task.calls_host) cut();
   return outputs;
 }
 

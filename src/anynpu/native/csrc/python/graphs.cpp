@@ -176,6 +176,12 @@ void bind_graphs(py::module_& module) {
     };
     launch_host_step(stream_of(stream), call, std::move(name));
   });
+  // Waits for the work that the engine has, whatever is held behind it.
+  module.def(
+      "wait_for_engine",
+      [](c10::Stream stream) { engine().synchronize(stream_of(stream).engine_stream); },
+      WithoutGil());
+  module.def("in_task", &Stream::in_task);
 
   module.def("weak_ref_tensor", [](const at::Tensor& tensor) {
     TORCH_CHECK(is_npu(tensor) && tensor.has_storage(),

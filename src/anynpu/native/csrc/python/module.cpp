@@ -69,6 +69,7 @@ struct PythonTask {
   py::object allocate_outputs;
   Randomness randomness;
   std::string name;
+  bool calls_host;
 
   py::list submit(py::list inputs) const {
     py::list others = copy_of(inputs);
@@ -77,6 +78,7 @@ struct PythonTask {
     PyList_SetSlice(inputs.ptr(), 0, inputs.size(), nullptr);
 
     task.name = name;
+    task.calls_host = calls_host;
 
     auto computed = shared(py::none());
     task.run = [run = shared(run), others = shared(others),
@@ -172,10 +174,11 @@ PYBIND11_MODULE(_core, module) {
       .value("ENGINE_DEFAULT", Randomness::kEngineDefault);
   py::class_<PythonTask>(module, "Task")
       .def(py::init<py::object, c10::DeviceIndex, std::vector<size_t>,
-                    std::vector<c10::DeviceIndex>, py::object, Randomness, std::string>(),
+                    std::vector<c10::DeviceIndex>, py::object, Randomness, std::string, bool>(),
            py::arg("run"), py::arg("device"), py::arg("writes") = py::tuple(),
            py::arg("output_devices") = py::tuple(), py::arg("allocate_outputs") = py::none(),
-           py::arg("randomness") = Randomness::kNone, py::arg("name") = "task")
+           py::arg("randomness") = Randomness::kNone, py::arg("name") = "task",
+           py::arg("calls_host") = false)
       .def("submit", &PythonTask::submit);
   bind_graphs(module);
   bind_pending_calls(module);
