@@ -34,7 +34,7 @@ class Update final : public Recorder {
     return outputs;
   }
 
-  void finish(Stream& stream) {
+  Replacement finish(Stream& stream) {
     check_match();
     bool random = false;
     for (size_t i = 0; i < piece_->launches.size(); ++i) {
@@ -50,10 +50,7 @@ class Update final : public Recorder {
         for (const auto& launch : piece_->launches) launch->run();
       });
     }
-    stream.run_in_turn([group = group_, piece = piece_] {
-      group->install(piece);
-      return nullptr;
-    });
+    return {group_, piece_};
   }
 
  private:
@@ -80,6 +77,14 @@ class Update final : public Recorder {
   const std::shared_ptr<Piece> piece_ = std::make_shared<Piece>();
 };
 
+std::unique_ptr<Update> close_update(Stream& stream) {
+  TORCH_CHECK(stream.recorder() && !stream.capture(),
+              "graph_task_update_end: no update is open on this stream.");
+  std::unique_ptr<Update> update(static_cast<Update*>(stream.recorder()));
+  stream.divert_to(nullptr, nullptr);
+  return update;
+}
+
 }  // namespace
 
 void begin_update(Stream& stream, const GroupHandle& handle) {
@@ -97,11 +102,22 @@ void begin_update(Stream& stream, const GroupHandle& handle) {
 }
 
 void end_update(Stream& stream) {
-  TORCH_CHECK(stream.recorder() && !stream.capture(),
-              "graph_task_update_end: no update is open on this stream.");
-  std::unique_ptr<Update> update(static_cast<Update*>(stream.recorder()));
-  stream.divert_to(nullptr, nullptr);
-  update->finish(stream);
+  install_update(stream, stage_update(stream));
+}
+
+Replacement stage_update(Stream& stream) {
+  return close_update(stream)->finish(stream);
+}
+
+void install_update(Stream& stream, Replacement replacement) {
+  stream.run_in_turn([replacement = std::move(replacement)] {
+    replacement.group->install(replacement.piece);
+    return nullptr;
+  });
+}
+
+void cancel_update(Stream& stream) {
+  close_update(stream);
 }
 
 }  // namespace anynpu

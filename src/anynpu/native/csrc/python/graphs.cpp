@@ -157,6 +157,12 @@ void bind_graphs(py::module_& module) {
       .def(
           "record", [](Flag& flag, c10::Stream on) { flag.record(stream_of(on)); }, WithoutGil())
       .def("wait", [](Flag& flag, c10::Stream on) { flag.wait(stream_of(on)); }, WithoutGil());
+  module.def(
+      "record_flags",
+      [](const std::vector<Flag*>& flags, c10::Stream on) {
+        for (Flag* flag : flags) flag->record(stream_of(on));
+      },
+      WithoutGil());
 
   py::class_<GroupHandle>(module, "GroupHandle");
   module.def("begin_group", [](c10::Stream stream) {
@@ -169,6 +175,12 @@ void bind_graphs(py::module_& module) {
     begin_update(stream_of(stream), handle);
   });
   module.def("end_update", [](c10::Stream stream) { end_update(stream_of(stream)); });
+  py::class_<Replacement>(module, "Replacement");
+  module.def("stage_update", [](c10::Stream stream) { return stage_update(stream_of(stream)); });
+  module.def("install_update", [](c10::Stream stream, const Replacement& replacement) {
+    install_update(stream_of(stream), replacement);
+  });
+  module.def("cancel_update", [](c10::Stream stream) { cancel_update(stream_of(stream)); });
 
   module.def("launch_host_step", [](c10::Stream stream, py::object step, std::string name) {
     auto call = [step = Remote(std::move(step))] {
@@ -188,6 +200,8 @@ void bind_graphs(py::module_& module) {
                 "_weak_ref_tensor takes a dense npu tensor, but got ", tensor.toString());
     return alias_over(tensor, weak_storage(tensor.storage()));
   });
+  module.def("is_in_graph_pool",
+             [](const at::Tensor& tensor) { return graph_pool_of(tensor.storage()) != nullptr; });
   py::class_<Lease>(module, "Lease")
       .def(py::init<const Tensors&>())
       .def("take", &Lease::take)
