@@ -1,6 +1,7 @@
 """Registers the npu device with PyTorch."""
 
 import importlib.metadata
+import operator
 import sys
 
 import torch
@@ -10,7 +11,15 @@ from anynpu.device import patches, properties
 from anynpu.native import core
 
 # Users import these as `torch.npu.amp` or `torch_npu.npu.amp`, and patch them.
-NPU_SUBMODULES = ("amp", "memory", "random", "streams", "utils")
+NPU_SUBMODULES = (
+    "_npugraph_handlers",
+    "_npugraph_handlers.npugraph_handler",
+    "amp",
+    "memory",
+    "random",
+    "streams",
+    "utils",
+)
 
 
 def activate() -> None:
@@ -44,7 +53,7 @@ def alias_npu_module(name: str) -> None:
     """Makes `name` another name of the module, so that an assignment through it is not lost."""
     sys.modules[name] = npu
     for submodule in NPU_SUBMODULES:
-        sys.modules[f"{name}.{submodule}"] = getattr(npu, submodule)
+        sys.modules[f"{name}.{submodule}"] = operator.attrgetter(submodule)(npu)
 
 
 def _check_alone() -> None:

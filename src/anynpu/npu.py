@@ -94,6 +94,8 @@ from anynpu.device.tensor_types import (
     LongTensor,
     ShortTensor,
 )
+from anynpu.graphs import handlers as _npugraph_handlers
+from anynpu.graphs.callables import make_graphed_callables
 from anynpu.graphs.callbacks import launch_host_func as _launch_host_func
 from anynpu.graphs.callbacks import launch_host_func_pending as _launch_host_func_pending
 from anynpu.graphs.callbacks import subscribe_report as _subscribe_report
@@ -106,6 +108,7 @@ from anynpu.graphs.groups import (
     graph_task_update_begin,
     graph_task_update_end,
 )
+from anynpu.graphs.handlers import NpuGraphOpHandler, register_npu_graph_handler
 
 
 def __getattr__(name: str) -> bool:

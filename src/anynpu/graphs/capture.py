@@ -5,6 +5,7 @@ import gc
 import os
 import re
 import warnings
+from collections.abc import Sequence
 from typing import Any, ClassVar, NoReturn
 
 import torch
@@ -12,6 +13,9 @@ import torch
 from anynpu import settings
 from anynpu.device import streams
 from anynpu.device.streams import Reserved, Stream
+from anynpu.graphs import updates
+from anynpu.graphs.dispatch import GraphDispatchMode, auto_dispatch
+from anynpu.graphs.records import UpdateInput
 from anynpu.native import core
 
 Pool = tuple[int, int]
@@ -77,12 +81,37 @@ class NPUGraph(_NPUGraph):
     def __init__(self) -> None:
         super().__init__()
         self.auto_dispatch_capture = False
+        self.graph_dispatch_mode = GraphDispatchMode()
 
     def capture_begin(  # type: ignore[override]
         self, pool: Pool | None = None, capture_error_mode: str = "global"
     ) -> None:
         """From now on, work on the current stream is recorded and not run."""
         super().capture_begin(pool, capture_error_mode, report_shape=True)
+        self.graph_dispatch_mode.clear()
+
+    def reset(self) -> None:
+        super().reset()
+        self.graph_dispatch_mode.clear()
+
+    def update(self, cpu_update_input: Sequence[UpdateInput]) -> None:
+        """Gives new arguments to the operators that have handlers, and lets one replay pass them.
+
+        Takes a dict for each such call in capture order, or one for all. It may come before its
+        replay or after. If it raises, nothing has changed, and that replay still needs an update.
+        """
+        mode = self.graph_dispatch_mode
+        if not self.auto_dispatch_capture and not mode.gates:
+            raise RuntimeError(
+                "NPUGraph.update needs a graph that was captured with auto_dispatch_capture=True."
+            )
+        try:
+            self.pool()
+        except RuntimeError:
+            raise RuntimeError(
+                "Called NPUGraph.update without a preceding successful capture."
+            ) from None
+        updates.update(mode, cpu_update_input)
 
     @staticmethod
     def get_currently_capturing_graph() -> NoReturn:
@@ -125,6 +154,8 @@ class graph:
         with contextlib.ExitStack() as entered:
             entered.enter_context(streams.stream(self.capture_stream))
             self.npu_graph.capture_begin(self.pool, self.capture_error_mode)
+            if self.npu_graph.auto_dispatch_capture:
+                entered.enter_context(auto_dispatch(self.npu_graph.graph_dispatch_mode))
             self._entered = entered.pop_all()
 
     def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:

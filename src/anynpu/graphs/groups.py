@@ -1,5 +1,6 @@
 """Task groups, which later calls can replace, and the events that make a replay wait for that."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import torch
@@ -27,6 +28,10 @@ class ExternalEvent:
     def reset(self, stream: torch.Stream | None = None) -> None:
         """Does nothing, since `wait` clears the flag."""
         own_or_current(stream, "ExternalEvent.reset")
+
+
+def record_all(events: Iterable[ExternalEvent], stream: torch.Stream) -> None:
+    core.record_flags([event._flag for event in events], stream)
 
 
 @dataclass(frozen=True)

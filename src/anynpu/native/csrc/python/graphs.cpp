@@ -149,6 +149,8 @@ void bind_graphs(py::module_& module) {
       });
   module.def("new_pool_handle", &new_pool_handle);
   module.def("is_capturing", [] { return current_capture(-1) != nullptr; });
+  // Unlike is_capturing, false inside a task that the engine is capturing as a whole.
+  module.def("is_taping", [] { return current_capture(-1) && current_stream(-1).recorder(); });
   module.def("reserved_stream_id",
              [](c10::DeviceIndex index, int number) { return reserved_stream(index, number).id; });
 
