@@ -1,8 +1,9 @@
-"""The demo, run as its users run it, with no network."""
+"""The examples, run as their users run them, with no network."""
 
 import importlib.util
 import os
 import re
+import runpy
 import subprocess
 import sys
 from pathlib import Path
@@ -73,3 +74,14 @@ def test_a_wrong_result_on_npu_fails_the_demo(run_here, factor):
         pytest.raises(SystemExit, match="npu eager differs from the plain engine"),
     ):
         run_here("--random-weights", "--no-compile")
+
+
+def test_replay_first_checks_itself(capsys, monkeypatch):
+    example = str(DEMO.with_name("replay_first.py"))
+    runpy.run_path(example, run_name="__main__")
+    assert capsys.readouterr().out.count("the replay equals eager") == 8
+
+    monkeypatch.setattr(torch.npu, "graph_task_update_begin", lambda stream, handle: None)
+    monkeypatch.setattr(torch.npu, "graph_task_update_end", lambda stream: None)
+    with pytest.raises(AssertionError, match="not close"):
+        runpy.run_path(example, run_name="__main__")
