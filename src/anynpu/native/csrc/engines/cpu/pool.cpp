@@ -1,6 +1,7 @@
 #include "engines/cpu/pool.h"
 
 #include <pthread.h>
+#include <sys/mman.h>
 #include <unistd.h>
 
 #include <fstream>
@@ -12,8 +13,10 @@ using c10::CachingAllocator::format_size;
 using c10::CachingAllocator::Stat;
 using c10::CachingAllocator::StatArray;
 
+constexpr size_t kAlignment = 64;
+
 // Sits in front of the data, so a block is found from its pointer alone.
-struct alignas(64) Pool::Block {
+struct alignas(kAlignment) Pool::Block {
   Pool* pool;
   size_t size;
   size_t requested;
@@ -34,6 +37,17 @@ bool in_forked_child = false;
 // The data of every block of every pool, cached or in use.
 std::mutex blocks_mutex;
 auto& blocks = *new std::unordered_set<void*>;
+
+// Large blocks are mapped, because malloc would keep the pages of those that the pool gives up.
+void* obtain(size_t bytes, bool large) {
+  if (!large) return std::aligned_alloc(kAlignment, bytes);
+  void* memory = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  return memory == MAP_FAILED ? nullptr : memory;
+}
+
+void give_up(void* memory, size_t bytes, bool large) {
+  large ? void(munmap(memory, bytes)) : std::free(memory);
+}
 
 void add(StatArray& stats, size_t block_size, size_t amount) {
   stats[0].increase(amount);
@@ -108,11 +122,11 @@ Pool::Block* Pool::take_cached(size_t size) {
 Pool::Block* Pool::take_new(size_t size) {
   high_water_ = std::max<size_t>(high_water_, stats_.allocated_bytes[0].current + size);
   shrink_to(high_water_ - size);
-  void* memory = std::aligned_alloc(alignof(Block), sizeof(Block) + size);
+  void* memory = obtain(sizeof(Block) + size, size > kLargestSmall);
   if (!memory) {
     ++stats_.num_alloc_retries;
     shrink_to(0);
-    memory = std::aligned_alloc(alignof(Block), sizeof(Block) + size);
+    memory = obtain(sizeof(Block) + size, size > kLargestSmall);
   }
   if (!memory) out_of_memory(size);
   ++stats_.num_device_alloc;
@@ -137,7 +151,7 @@ void Pool::shrink_to(size_t reserved) {
       subtract(stats_.reserved_bytes, block->size, block->size);
       std::lock_guard lock(blocks_mutex);
       blocks.erase(block + 1);
-      std::free(block);
+      give_up(block, sizeof(Block) + block->size, block->size > kLargestSmall);
     }
     if (!it->second) cached_.erase(it);
   }
