@@ -59,7 +59,10 @@ Tensors cross(Crossing& crossing, Task& task) {
 
 // Copies what a task computed into the tensor that its caller was given beforehand.
 void deliver(Tensor promised, Tensor computed) {
-  if (!promised.defined() || !computed.defined() || computed.numel() == 0) return;
+  if (!promised.defined()) return;
+  // A kernel leaves out a result that nobody asked for, and a gradient that is zero.
+  if (!computed.defined()) return void(promised.zero_());
+  if (promised.numel() == 0 && computed.numel() == 0) return;
   TORCH_CHECK(promised.sizes() == computed.sizes(),
               "A queued npu task was to give a result of shape ", promised.sizes(), ", but gave ",
               computed.sizes());

@@ -182,6 +182,13 @@ c10::Stack call_on_meta(const c10::OperatorHandle& op, const Signature& signatur
   return {ruled.begin(), ruled.end()};
 }
 
+// Some meta kernels take a meta tensor for the CPU's.
+void correct_for_cuda(const c10::FunctionSchema& schema, c10::Stack& results) {
+  if (schema.name() == "aten::log_sigmoid_forward" && !schema.is_mutable()) {
+    results[1].toTensor().resize_(kNothing);
+  }
+}
+
 }  // namespace
 
 std::optional<c10::Stack> predict_results(const c10::OperatorHandle& op, const Signature& signature,
@@ -203,7 +210,11 @@ std::optional<c10::Stack> predict_results(const c10::OperatorHandle& op, const S
     return std::nullopt;  // the engine's kernel will succeed, or say what is wrong
   }
   if (!all_dense(results)) return std::nullopt;
-  if (engine().type == c10::kCPU) correct_for_cpu(schema, arguments, results);
+  if (engine().type == c10::kCPU) {
+    correct_for_cpu(schema, arguments, results);
+  } else {
+    correct_for_cuda(schema, results);
+  }
 
   for (size_t i = 0; i < arguments.size(); ++i) {
     if (signature.arguments[i].written) resize_like(arguments[i], meta_arguments[i]);
