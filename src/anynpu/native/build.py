@@ -22,6 +22,8 @@ PYTHON_MODULE = "_core.so"
 
 _TORCH_ROOT = Path(torch.__file__).parent
 _COMPILE_FLAGS = ("-std=c++20", "-O2", "-DNDEBUG", "-fPIC", "-fvisibility=hidden")
+# Every operator makes dozens of small calls, within the core and into PyTorch. Keep them direct.
+_CALL_FLAGS = ("-fno-semantic-interposition", "-fno-plt")
 # Each compiler process takes about a gigabyte.
 _MAX_JOBS = 8
 
@@ -148,6 +150,7 @@ def _compile(work: Path, compiler: Compiler) -> dict[str, Path]:
         units.setdefault(source.relative_to(SOURCE_ROOT).parts[0], []).append(source)
     flags: list[str | Path] = [
         *_COMPILE_FLAGS,
+        *_CALL_FLAGS,
         f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}",
         *("-I", SOURCE_ROOT),
         *("-isystem", _TORCH_ROOT / "include"),

@@ -35,13 +35,14 @@ Ledger* ledger_of(c10::DeviceIndex index) {
   return ledgers[index];
 }
 
-struct Backing {
+// The context of an npu DataPtr is its backing itself, or this if there is more to keep track of.
+struct TrackedBacking {
   c10::Storage storage;
   Ledger* ledger;
   size_t counted_bytes;
   std::weak_ptr<EnginePool> graph_pool;
 
-  Backing(c10::Storage backing, c10::DeviceIndex index)
+  TrackedBacking(c10::Storage backing, c10::DeviceIndex index)
       : storage(std::move(backing)),
         ledger(ledger_of(index)),
         counted_bytes((storage.nbytes() + 511) / 512 * 512) {
@@ -52,16 +53,31 @@ struct Backing {
     ledger->bytes.increase(counted_bytes);
   }
 
-  ~Backing() {
+  ~TrackedBacking() {
     if (!ledger || !counted_bytes || is_in_bad_fork()) return;
     std::lock_guard lock(ledger->mutex);
     ledger->count.decrease(1);
     ledger->bytes.decrease(counted_bytes);
   }
 
-  static void release(void* backing) { delete static_cast<Backing*>(backing); }
-  static Backing* of(const c10::DataPtr& memory) { return memory.cast_context<Backing>(&release); }
+  static void release(void* backing) { delete static_cast<TrackedBacking*>(backing); }
+  static TrackedBacking* of(const c10::DataPtr& memory) {
+    return memory.cast_context<TrackedBacking>(&release);
+  }
 };
+
+using StoragePointer = c10::intrusive_ptr<c10::StorageImpl>;
+
+void release_backing(void* backing) {
+  StoragePointer::reclaim(static_cast<c10::StorageImpl*>(backing));
+}
+
+// Null for foreign memory.
+c10::StorageImpl* backing_of(const c10::DataPtr& memory) {
+  if (auto* backing = memory.cast_context<c10::StorageImpl>(&release_backing)) return backing;
+  TrackedBacking* tracked = TrackedBacking::of(memory);
+  return tracked ? tracked->storage.unsafeGetStorageImpl() : nullptr;
+}
 
 void release_weak_storage(void* pool) {
   if (!is_in_bad_fork()) delete static_cast<std::shared_ptr<EnginePool>*>(pool);
@@ -69,7 +85,11 @@ void release_weak_storage(void* pool) {
 
 c10::DataPtr own(c10::Storage backing, c10::DeviceIndex index) {
   void* data = const_cast<void*>(backing.data());
-  return {data, new Backing(std::move(backing), index), &Backing::release, {kNpu, index}};
+  c10::Device device(kNpu, index);
+  if (ledger_of(index) || current_capture(index)) {
+    return {data, new TrackedBacking(std::move(backing), index), &TrackedBacking::release, device};
+  }
+  return {data, backing.unsafeReleaseStorageImpl(), &release_backing, device};
 }
 
 c10::DataPtr allocate_on(c10::DeviceIndex index, size_t bytes) {
@@ -100,7 +120,7 @@ class NpuAllocator final : public c10::DeviceAllocator {
   c10::DataPtr allocate(size_t bytes) override { return allocate_on(-1, bytes); }
 
   // Lets PyTorch wrap it for copy-on-write.
-  bool is_simple_data_ptr(const c10::DataPtr& memory) const override { return Backing::of(memory); }
+  bool is_simple_data_ptr(const c10::DataPtr& memory) const override { return backing_of(memory); }
 
   void copy_data(void* to, const void* from, size_t bytes) const override {
     auto view = [&](const void* data) {
@@ -120,8 +140,8 @@ class NpuAllocator final : public c10::DeviceAllocator {
 
   void recordStream(const c10::DataPtr& memory, c10::Stream stream) override {
     Stream& user = stream_of(stream);
-    if (Backing* backing = Backing::of(memory)) {
-      engine().memory().record_stream(backing->storage.data_ptr(), user.engine_stream);
+    if (c10::StorageImpl* backing = backing_of(memory)) {
+      engine().memory().record_stream(backing->data_ptr(), user.engine_stream);
     }
   }
 
@@ -192,10 +212,10 @@ c10::Storage borrow_storage(const c10::Storage& storage, c10::Device device) {
 
 c10::Storage engine_storage(const c10::Storage& storage) {
   const c10::DataPtr& memory = storage.data_ptr();
-  Backing* backing = Backing::of(memory);
-  if (C10_LIKELY(backing && backing->storage.nbytes() == storage.nbytes() &&
-                 backing->storage.resizable() == storage.resizable())) {
-    return backing->storage;
+  c10::StorageImpl* backing = backing_of(memory);
+  if (C10_LIKELY(backing && backing->nbytes() == storage.nbytes() &&
+                 backing->resizable() == storage.resizable())) {
+    return StoragePointer::reclaim_copy(backing);
   }
   return borrow_storage(storage, placement(memory.device().index()).device);
 }
@@ -221,7 +241,7 @@ void resize_storage(const c10::Storage& storage, size_t bytes) {
 
 std::shared_ptr<EnginePool> graph_pool_of(const c10::Storage& storage) {
   const c10::DataPtr& memory = storage.data_ptr();
-  if (Backing* backing = Backing::of(memory)) return backing->graph_pool.lock();
+  if (TrackedBacking* backing = TrackedBacking::of(memory)) return backing->graph_pool.lock();
   auto* kept = memory.cast_context<std::shared_ptr<EnginePool>>(&release_weak_storage);
   return kept ? *kept : nullptr;
 }

@@ -3,6 +3,7 @@
 #include <ATen/NestedTensorImpl.h>
 #include <ATen/SparseCsrTensorImpl.h>
 #include <ATen/SparseTensorImpl.h>
+#include <ATen/TensorSubclassLikeUtils.h>
 #include <c10/core/DeviceGuard.h>
 
 namespace anynpu {
@@ -25,9 +26,10 @@ c10::DispatchKeySet keys_on(c10::DeviceType type, c10::DispatchKeySet keys) {
 }
 
 struct Alias final : c10::TensorImpl {
+  // It starts with no keys, or the base would allocate a version counter of its own.
   Alias(const TensorImpl& source, c10::Storage&& storage, c10::Device device)
-      : TensorImpl(VIEW, std::move(storage), keys_on(device.type(), source.key_set()),
-                   source.dtype()) {
+      : TensorImpl(VIEW, std::move(storage), c10::DispatchKeySet(), source.dtype()) {
+    key_set_ = keys_on(device.type(), source.key_set());
     copy_generic_tensor_metadata(&source, this);
     device_opt_ = device;
     version_counter_ = source.version_counter();
@@ -68,7 +70,7 @@ void assign_sparse(const Tensor& target, const Tensor& source) {
 }
 
 bool is_sparse(const Tensor& tensor) {
-  return tensor.key_set().has_any(c10::sparse_ks) || tensor.key_set().has_any(c10::sparse_csr_ks);
+  return tensor.key_set().has_any(c10::sparse_ks | c10::sparse_csr_ks);
 }
 
 }  // namespace
@@ -100,8 +102,9 @@ Tensor Crossing::read(const Tensor& tensor) {
     return sparse_alias(tensor, placement(tensor.device().index()).device,
                         [this](const Tensor& part) { return read(part); });
   }
-  remember(tensor.storage());
-  return alias_over(tensor, engine_storage(tensor.storage()));
+  const c10::Storage& storage = tensor.storage();
+  if (remembers_arguments_) remember(storage);
+  return alias_over(tensor, engine_storage(storage));
 }
 
 Tensor Crossing::write(const Tensor& tensor) {
@@ -165,13 +168,14 @@ Tensor Crossing::result(Tensor tensor, c10::DeviceIndex index) {
   TORCH_CHECK_NOT_IMPLEMENTED(!tensor.is_quantized() && !tensor.is_mkldnn(),
                               "npu has no tensors of type ", tensor.toString());
   c10::TensorImpl* impl = tensor.unsafeGetTensorImpl();
-  c10::Storage storage = storage_for(tensor.storage(), index);
   if (tensor.use_count() > 1 || impl->autograd_meta() || impl->pyobj_slot()->load_pyobj() ||
       !impl->allow_tensor_metadata_change()) {
-    return alias_over(tensor, std::move(storage));
+    return alias_over(tensor, storage_for(tensor.storage(), index));
   }
-  // Nobody else can see this tensor, so it can change device where it is.
-  impl->set_storage_keep_dtype(std::move(storage));
+  // Nobody else can see this tensor, so it can give up its storage and change device where it is.
+  auto& backing = const_cast<c10::Storage&>(impl->unsafe_storage());
+  impl->set_storage_keep_dtype(backing.unique() ? npu_storage(std::move(backing), index)
+                                                : storage_for(backing, index));
   impl->_change_backend_component_keys({kNpu, index});
   return tensor;
 }
@@ -184,8 +188,8 @@ Tensor borrow(const Tensor& tensor) {
 Tensor stand_in(const Tensor& tensor) {
   if (!is_npu(tensor)) return tensor;
   Tensor result;
-  if (tensor.is_nested()) {
-    result = Crossing().read(tensor);
+  if (tensor.is_nested() || !at::isTensorSubclassLike(tensor)) {
+    result = Crossing(Crossing::NoViews{}).read(tensor);
   } else {
     c10::Device device = placement(tensor.device().index()).device;
     result = at::detail::make_tensor<c10::TensorImpl>(

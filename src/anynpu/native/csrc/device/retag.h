@@ -20,6 +20,12 @@ inline bool is_npu(const at::Tensor& tensor) {
 // share memory with an argument, or with each other, share an npu storage too.
 class ANYNPU_API Crossing {
  public:
+  // Spares the remembering, for a kernel whose results never share memory with an argument.
+  struct NoViews {};
+
+  Crossing() = default;
+  explicit Crossing(NoViews) : remembers_arguments_(false) {}
+
   // These two return any tensor that is not on npu as it is.
   at::Tensor read(const at::Tensor& tensor);
   at::Tensor write(const at::Tensor& tensor);
@@ -56,6 +62,7 @@ class ANYNPU_API Crossing {
   void write_back();
   void write_back(const Written& written);
 
+  bool remembers_arguments_ = true;
   c10::SmallVector<Known, 6> known_;
   c10::SmallVector<Written, 2> written_;
 };
@@ -66,8 +73,8 @@ ANYNPU_API at::Tensor alias_over(const at::Tensor& source, c10::Storage storage)
 // An alias of an engine tensor that a kernel may reallocate without moving the original.
 at::Tensor borrow(const at::Tensor& tensor);
 
-// An engine tensor with the metadata of an npu tensor and no data, for the functions with which
-// PyTorch chooses a kernel. `tensor` may be fake, and its sizes symbolic.
+// An engine tensor with the metadata of an npu tensor and perhaps no data, for the functions with
+// which PyTorch chooses a kernel. `tensor` may be fake, and its sizes symbolic.
 at::Tensor stand_in(const at::Tensor& tensor);
 
 }  // namespace anynpu

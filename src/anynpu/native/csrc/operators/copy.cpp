@@ -66,7 +66,7 @@ Tensor& copy(Tensor& to, const Tensor& from, bool non_blocking) {
     }
   }
   if (C10_LIKELY(!two_devices && !stream.defers())) {
-    Crossing crossing;
+    Crossing crossing(Crossing::NoViews{});
     Tensor target = crossing.write(to), source = crossing.read(from);
     TaskScope scope(stream);
     engine_copy(target, source, non_blocking);

@@ -1,23 +1,33 @@
 // Boxing costs more than the rest of forwarding together, so the operators that models call most
 // skip it. Anything unusual about a call sends it to the boxed forwarder after all.
+#include <ATen/ops/_fused_rms_norm_ops.h>
 #include <ATen/ops/_softmax_ops.h>
 #include <ATen/ops/add_ops.h>
 #include <ATen/ops/addcdiv_ops.h>
 #include <ATen/ops/addcmul_ops.h>
 #include <ATen/ops/addmm_ops.h>
 #include <ATen/ops/bmm_ops.h>
+#include <ATen/ops/cat_ops.h>
 #include <ATen/ops/clone_ops.h>
 #include <ATen/ops/cos_ops.h>
 #include <ATen/ops/div_ops.h>
 #include <ATen/ops/embedding_ops.h>
+#include <ATen/ops/eq_ops.h>
 #include <ATen/ops/exp_ops.h>
 #include <ATen/ops/fill_ops.h>
+#include <ATen/ops/ge_ops.h>
 #include <ATen/ops/gelu_ops.h>
+#include <ATen/ops/gt_ops.h>
+#include <ATen/ops/index_copy_ops.h>
+#include <ATen/ops/index_select_ops.h>
+#include <ATen/ops/le_ops.h>
 #include <ATen/ops/lerp_ops.h>
+#include <ATen/ops/lt_ops.h>
 #include <ATen/ops/mean_ops.h>
 #include <ATen/ops/mm_ops.h>
 #include <ATen/ops/mul_ops.h>
 #include <ATen/ops/native_layer_norm_ops.h>
+#include <ATen/ops/ne_ops.h>
 #include <ATen/ops/neg_ops.h>
 #include <ATen/ops/pow_ops.h>
 #include <ATen/ops/relu_ops.h>
@@ -29,6 +39,7 @@
 #include <ATen/ops/sub_ops.h>
 #include <ATen/ops/sum_ops.h>
 #include <ATen/ops/tanh_ops.h>
+#include <ATen/ops/where_ops.h>
 #include <ATen/ops/zero_ops.h>
 
 #include "library.h"
@@ -61,6 +72,9 @@ struct DeviceSearch {
   void see(const std::optional<Tensor>& tensor) {
     if (tensor) see(*tensor);
   }
+  void see(const at::ITensorListRef& tensors) {
+    for (const Tensor& tensor : tensors) see(tensor);
+  }
   template <class Other>
   void see(const Other&) {}
 };
@@ -92,7 +106,16 @@ struct Crossed<const std::optional<Tensor>&> {
   std::optional<Tensor> value;
 };
 
-// An in-place operator must have `self` first, as its only written argument.
+template <>
+struct Crossed<const at::ITensorListRef&> {
+  Crossed(Crossing& crossing, const at::ITensorListRef& tensors) {
+    for (const Tensor& tensor : tensors) value.push_back(crossing.read(tensor));
+  }
+  c10::SmallVector<Tensor, 4> value;
+};
+
+// An in-place operator must have `self` first, as its only written argument. No operator may draw
+// random numbers, or return a view of an argument.
 template <class Function>
 class UnboxedForwarder;
 
@@ -112,7 +135,7 @@ class UnboxedForwarder<Result(Arguments...)> final : public c10::OperatorKernel 
           boxed_, op_, {}, std::forward<Arguments>(arguments)...);
     }
 
-    Crossing crossing;
+    Crossing crossing(Crossing::NoViews{});
     std::tuple<Crossed<Arguments>...> crossed{Crossed<Arguments>(crossing, arguments)...};
     auto run = [&](auto&... each) -> Result {
       TaskScope scope(*stream);
@@ -140,6 +163,11 @@ class UnboxedForwarder<Result(Arguments...)> final : public c10::OperatorKernel 
 template <class Function>
 void forward_unboxed(const char* name, const char* overload) {
   auto op = c10::Dispatcher::singleton().findSchemaOrThrow(name, overload);
+  // Where the engine decomposes it, so must npu: the derivative may have no kernel.
+  if (op.hasKernelForDispatchKey(c10::DispatchKey::CompositeImplicitAutograd) &&
+      !op.hasKernelForDispatchKey(engine_key())) {
+    return;
+  }
   register_kernel(op, c10::DispatchKey::PrivateUse1,
                   c10::KernelFunction::makeFromUnboxedFunctor<false, UnboxedForwarder<Function>>(
                       std::make_unique<UnboxedForwarder<Function>>(op)));
@@ -155,12 +183,15 @@ void forward_unboxed() {
 void register_unboxed_forwarders() {
   namespace ops = at::_ops;
   forward_unboxed<ops::add_Tensor, ops::add__Tensor, ops::addcdiv_, ops::addcmul_, ops::addmm,
-                  ops::bmm, ops::clone, ops::cos, ops::div_Tensor, ops::div__Tensor, ops::embedding,
-                  ops::exp, ops::fill__Scalar, ops::gelu, ops::lerp__Scalar, ops::mean_dim, ops::mm,
-                  ops::mul_Tensor, ops::mul__Tensor, ops::native_layer_norm, ops::neg,
-                  ops::pow_Tensor_Scalar, ops::relu, ops::rsqrt, ops::sigmoid, ops::silu, ops::sin,
-                  ops::_softmax, ops::sqrt, ops::sub_Tensor, ops::sum_dim_IntList, ops::tanh,
-                  ops::zero_>();
+                  ops::bmm, ops::cat, ops::clone, ops::cos, ops::div_Tensor, ops::div__Tensor,
+                  ops::embedding, ops::eq_Scalar, ops::eq_Tensor, ops::exp, ops::fill__Scalar,
+                  ops::_fused_rms_norm, ops::ge_Scalar, ops::ge_Tensor, ops::gelu, ops::gt_Scalar,
+                  ops::gt_Tensor, ops::index_copy_, ops::index_select, ops::le_Scalar,
+                  ops::le_Tensor, ops::lerp__Scalar, ops::lt_Scalar, ops::lt_Tensor, ops::mean_dim,
+                  ops::mm, ops::mul_Tensor, ops::mul__Tensor, ops::native_layer_norm,
+                  ops::ne_Scalar, ops::ne_Tensor, ops::neg, ops::pow_Tensor_Scalar, ops::relu,
+                  ops::rsqrt, ops::sigmoid, ops::silu, ops::sin, ops::_softmax, ops::sqrt,
+                  ops::sub_Tensor, ops::sum_dim_IntList, ops::tanh, ops::where_self, ops::zero_>();
 }
 
 }  // namespace anynpu
