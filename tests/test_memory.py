@@ -1,6 +1,8 @@
 """The allocator's statistics and limits, pinned memory and non-blocking copies."""
 
 import gc
+import mmap
+from pathlib import Path
 
 import pytest
 import torch
@@ -53,6 +55,19 @@ def test_freed_blocks_are_reused_until_the_cache_is_emptied(before):
     torch.npu.empty_cache()
     assert torch.npu.memory_reserved() == empty
     assert torch.npu.max_memory_reserved() == empty + 256 * MIB
+
+
+@pytest.mark.only_on("cpu", reason="a GPU's memory is not the process's")
+def test_large_blocks_go_back_to_the_system(before):
+    def resident():
+        return int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE
+
+    block(16 * MIB, "cpu")  # malloc keeps blocks up to the size of the largest that it has freed
+    blocks = [block(4 * MIB).zero_() for _ in range(16)]
+    full = resident()
+    del blocks[::2]
+    torch.npu.empty_cache()
+    assert full - resident() > 24 * MIB
 
 
 def test_statistics_in_every_form(before):

@@ -123,11 +123,12 @@ def test_a_queued_failure_is_raised_once_by_the_next_wait(wait, ones, hold):
     assert (ones + 1).tolist() == [2] * 3
 
 
-def test_a_result_of_another_shape_than_promised_is_an_error(ones, hold):
+@pytest.mark.parametrize("length", [0, 1])
+def test_a_result_of_another_shape_than_promised_is_an_error(length, ones, hold):
     gate = hold()
-    core.Task(lambda inputs: [inputs[0][:1]], 0, allocate_outputs=like_first).submit([ones])
+    core.Task(lambda inputs: [inputs[0][:length]], 0, allocate_outputs=like_first).submit([ones])
     gate.open()
-    with pytest.raises(RuntimeError, match=r"shape \[3\], but gave \[1\]"):
+    with pytest.raises(RuntimeError, match=rf"shape \[3\], but gave \[{length}\]"):
         torch.npu.synchronize()
 
 
