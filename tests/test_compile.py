@@ -68,6 +68,14 @@ def test_kernels_are_fused_for_the_engine():
     assert_close(result, (x.sin() + 1).relu())
 
 
+def test_integers_can_be_counted_as_on_a_card():
+    def offsets(experts):
+        return torch.histc(experts.int(), bins=4, min=0, max=3).cumsum(0, dtype=torch.int32)
+
+    experts = torch.tensor([0, 1, 1, 3], device="npu")
+    assert_close(compiled(offsets)(experts).cpu(), torch.tensor([1, 3, 3, 4], dtype=torch.int32))
+
+
 def test_dynamic_shapes_compile_once():
     model = Block().npu()
     fast = compiled(model, dynamic=True)

@@ -5,8 +5,9 @@ from typing import Any
 
 import torch
 import wrapt
+from torch._ops import OpOverload
 from torch._subclasses import fake_impls
-from torch._subclasses.fake_tensor import FakeTensor
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.utils._pytree import tree_map_only
 
 from anynpu import engines
@@ -19,6 +20,7 @@ def apply() -> None:
     for op, implementation in list(implementations.items()):
         if "convolution" in str(op):
             implementations[op] = wrapt.FunctionWrapper(implementation, _convolve_on_engine)
+    fake_impls.register_op_impl(torch.ops.aten.histc.default)(_count_integers)
 
 
 def _device_hint(original: Callable[..., str], _: None, args: Any, kwargs: Any) -> str:
@@ -35,3 +37,14 @@ def _convolve_on_engine(original: Callable[..., Any], _: None, args: Any, kwargs
     results = original(*fakes.to_engine(args), **fakes.to_engine(kwargs))
     device = torch.device("npu", indices[0])
     return tree_map_only(FakeTensor, lambda result: fakes.moved(result, device), results)
+
+
+def _count_integers(
+    mode: FakeTensorMode, op: OpOverload, input: FakeTensor, *args: Any, **kwargs: Any
+) -> Any:
+    """npu has `histc` for integers on every engine, and the CPU's meta kernel refuses them."""
+    widened = str(op) in engines.current().widened_operators
+    if not widened or fakes.npu_index(input) is None or input.is_floating_point():
+        return NotImplemented
+    with mode:
+        return op(input.double(), *args, **kwargs).to(input.dtype)

@@ -50,7 +50,7 @@ def retarget(module: GraphModule) -> Needs:
         _spell_out_seeds(node)
     # Before anything moves, since a twin records where its arguments were.
     made = [
-        twins.substitute(node, (lambda _: True) if node in kept_on_npu else _is_custom)
+        twins.substitute(node, (lambda _: True) if node in kept_on_npu else _needs_npu)
         for node in every_node
     ]
     for node in every_node:
@@ -60,8 +60,10 @@ def retarget(module: GraphModule) -> Needs:
     return Needs(tuple(dict.fromkeys(filter(None, made))), draws_numbers=bool(random))
 
 
-def _is_custom(op: OpOverload) -> bool:
-    return not is_builtin(op) and op.namespace not in _LOWERED_NAMESPACES
+def _needs_npu(op: OpOverload) -> bool:
+    if is_builtin(op):
+        return str(op) in engines.current().widened_operators
+    return op.namespace not in _LOWERED_NAMESPACES
 
 
 def _spell_out_seeds(node: Node) -> None:

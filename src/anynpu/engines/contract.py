@@ -24,6 +24,8 @@ class Engine(ABC):
     # Whether Inductor's kernels take their seeds from a tensor that an npu operator can make.
     # Otherwise compiled code borrows the engine's default generator.
     seeds_from_npu: bool
+    # Operators whose npu kernel accepts more than the engine's, so compiled code keeps them on npu.
+    widened_operators: frozenset[str] = frozenset()
 
     @abstractmethod
     def hardware_count(self) -> int:

@@ -12,6 +12,7 @@ from anynpu.native import core
 class CpuEngine(Engine):
     name = "cpu"
     seeds_from_npu = True
+    widened_operators = frozenset({"aten.histc.default"})
     run_recurrence = staticmethod(recurrent.run)
 
     def hardware_count(self) -> int:
