@@ -11,8 +11,10 @@ namespace anynpu {
 class Kernels {
  public:
   virtual ~Kernels() = default;
-  // For kernels that draw numbers, relative to the position that their generator has now.
-  virtual void launch_random() = 0;
+  // Whether a KernelChain can take them, if they draw no numbers.
+  virtual bool is_linkable() const = 0;
+  // For all others. Numbers are drawn relative to the position that their generator has now.
+  virtual void launch_alone() = 0;
 };
 
 // Launches several Kernels in order, as one. It is quickest when few of them differ from last time.
@@ -32,7 +34,7 @@ class KernelCapturer {
   virtual bool is_spoiled(c10::Stream stream) = 0;
   // Null if the capture was spoiled.
   virtual std::shared_ptr<Kernels> end(c10::Stream stream) = 0;
-  // All of that at once and much faster, for kernels that draw no numbers.
+  // All of that at once and much faster, for linkable kernels that draw no numbers.
   virtual std::shared_ptr<Kernels> capture(c10::Stream stream,
                                            const std::function<void()>& launch) = 0;
   virtual std::unique_ptr<KernelChain> new_chain() = 0;

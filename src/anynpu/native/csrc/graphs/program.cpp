@@ -34,22 +34,23 @@ class Replay {
   };
 
   void take(const std::shared_ptr<Piece>& piece) {
-    if (piece->kernels && !piece->engine_generator.defined()) {
+    bool random = piece->engine_generator.defined();
+    if (piece->kernels && piece->kernels->is_linkable() && !random) {
       ready_.push_back({next_, gates_passed_, piece->kernels});
       return;
     }
     launch_ready();
     if (piece->kernels) {
-      engine().position(piece->engine_generator, draws_[piece->generator]);
-      piece->kernels->launch_random();
+      if (random) engine().position(piece->engine_generator, draws_[piece->generator]);
+      piece->kernels->launch_alone();
       return;
     }
     for (const auto& launch : piece->launches) {
-      std::optional<RandomScope> random;
+      std::optional<RandomScope> numbers;
       if (launch->randomness != Randomness::kNone) {
         auto [seed, offset] = draws_[launch->draw.generator];
-        random.emplace(stream_.where.device, Draw{seed, offset + launch->draw.offset},
-                       launch->randomness);
+        numbers.emplace(stream_.where.device, Draw{seed, offset + launch->draw.offset},
+                        launch->randomness);
       }
       launch->run();
     }
@@ -127,7 +128,9 @@ class Replay {
 
 }  // namespace
 
-Group::Group(std::shared_ptr<Piece> captured) : piece_(std::move(captured)) {
+Group::Group(std::shared_ptr<Piece> captured)
+    : is_linkable(captured->kernels && captured->kernels->is_linkable()),
+      piece_(std::move(captured)) {
   for (const auto& launch : piece_->launches) {
     expected.push_back({launch->name, launch->randomness != Randomness::kNone, launch->draw});
   }

@@ -43,6 +43,8 @@ class Group {
     DrawSlot draw;
   };
   std::vector<Expected> expected;
+  // Replacements are taken to be like the captured kernels in this.
+  const bool is_linkable;
   std::atomic<bool> is_being_updated = false;
 
  private:

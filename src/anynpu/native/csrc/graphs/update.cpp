@@ -27,7 +27,7 @@ class Update final : public Recorder {
 
   Tensors record(Task task, Stream&) override {
     // The engine's capture will check the arguments, and is much quicker than a meta kernel.
-    bool nothing_to_allocate = program_->capturer && task.never_waits && task.writes_only;
+    bool nothing_to_allocate = group_->is_linkable && task.never_waits && task.writes_only;
     Tensors outputs;
     if (!nothing_to_allocate) outputs = promise_outputs(task, "in the update of a task group");
     piece_->launches.push_back(LaunchBuilder(task, program_->pool.get()).finish(task, outputs));
@@ -41,7 +41,7 @@ class Update final : public Recorder {
       piece_->launches[i]->draw = group_->expected[i].draw;
       random |= piece_->launches[i]->randomness != Randomness::kNone;
     }
-    if (program_->capturer && !random && !piece_->launches.empty()) {
+    if (group_->is_linkable && !random) {
       // The pool keeps each stream's blocks apart, so these temporaries overwrite nothing that the
       // capture placed.
       Stream& scratch = stream.companion();

@@ -4,6 +4,7 @@
 #include <ATen/ops/empty_strided.h>
 
 #include "device/retag.h"
+#include "device/streams.h"
 
 namespace anynpu {
 namespace {
@@ -206,8 +207,12 @@ std::optional<c10::Stack> predict_results(const c10::OperatorHandle& op, const S
   c10::Stack results;
   try {
     results = call_on_meta(op, signature, meta_arguments);
+  } catch (const c10::NotImplementedError&) {
+    return std::nullopt;
   } catch (const std::exception&) {
-    return std::nullopt;  // the engine's kernel will succeed, or say what is wrong
+    // The engine's kernel will succeed, or say what is wrong. In a graph it gets no such chance.
+    if (current_stream(index).recorder() && !op.hasTag(at::Tag::dynamic_output_shape)) throw;
+    return std::nullopt;
   }
   if (!all_dense(results)) return std::nullopt;
   if (engine().type == c10::kCPU) {

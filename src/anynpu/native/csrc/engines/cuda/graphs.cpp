@@ -21,14 +21,23 @@ struct Destroy {
 using OwnedGraph = std::unique_ptr<void, Destroy<runtime::destroy_graph>>;
 using OwnedExecutable = std::unique_ptr<void, Destroy<runtime::destroy_executable>>;
 
+// It cannot if a library allocated memory of its own during the capture, as cuSOLVER may.
+bool can_be_a_child(Handle graph) {
+  Handle made = nullptr;
+  runtime::create_graph(&made, 0);
+  OwnedGraph parent(made);
+  return !runtime::add_child.attempt(&made, parent.get(), nullptr, 0, graph);
+}
+
 class CudaKernels final : public Kernels {
  public:
   explicit CudaKernels(OwnedGraph owned) : graph(owned.get()), owned_(std::move(owned)) {}
   explicit CudaKernels(std::unique_ptr<TorchGraph> owner)
-      : graph(owner->end()), owner_(std::move(owner)) {}
+      : graph(owner->end()), owner_(std::move(owner)), is_linkable_(can_be_a_child(graph)) {}
 
+  bool is_linkable() const override { return is_linkable_; }
   // Only PyTorch can hand its kernels their seed and offset.
-  void launch_random() override { owner_->replay(); }
+  void launch_alone() override { owner_->replay(); }
 
   const Handle graph;
   // Addresses are reused, and a chain must not keep replaced kernels alive to prevent that.
@@ -39,6 +48,7 @@ class CudaKernels final : public Kernels {
 
   OwnedGraph owned_;
   std::unique_ptr<TorchGraph> owner_;
+  const bool is_linkable_ = true;
 };
 
 // Each link is a child of one executable graph. Replacing a child affects only later launches.
