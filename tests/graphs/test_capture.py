@@ -331,11 +331,14 @@ def test_replays_draw_what_eager_draws():
 def test_replays_take_their_numbers_in_host_order():
     graphs = [capture(lambda: torch.rand(64, device="npu")) for _ in range(2)]
     side, gate = npu.Stream(), core.Gate("the test's gate")
+    graphs[0][1].zero_()
+    npu.synchronize()
     torch.manual_seed(2)
     gate.hold(side)
     with npu.stream(side):
         graphs[0][0].replay()
     graphs[1][0].replay()
+    assert not graphs[0][1].any()
     gate.open()
     npu.synchronize()
     torch.manual_seed(2)
@@ -407,6 +410,8 @@ def leave_unjoined():
     [
         (lambda: on_npu(4) / 0 + [][0], IndexError, "out of range"),
         (lambda: on_npu(4) + torch.empty(1 << 48, device="npu"), torch.OutOfMemoryError, "memory"),
+        (lambda: on_npu(4) + on_npu(5), RuntimeError, "must match|broadcast"),
+        (lambda: on_npu(4).sum(1), IndexError, "out of range"),
         (leave_unjoined, RuntimeError, "unjoined"),
         (lambda: npu.set_stream(npu.Stream()), RuntimeError, "same stream it began on"),
         (lambda: npu.default_stream().wait_stream(npu.current_stream()), RuntimeError, "default"),

@@ -1,3 +1,4 @@
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
@@ -32,7 +33,7 @@ def updating(stream, handle):
 class Layers:
     """x = (x + amount) * 2 three times, with each addition in a group behind a gate."""
 
-    def __init__(self):
+    def __init__(self, gated=True):
         self.x, self.one = filled(0), filled(1)
         self.graph, self.updates = npu.NPUGraph(), npu.Stream()
         self.groups = []
@@ -40,8 +41,9 @@ class Layers:
             x = self.x
             for _ in range(3):
                 gate, out = npu.ExternalEvent(), torch.empty_like(x)
-                gate.wait()
-                gate.reset()
+                if gated:
+                    gate.wait()
+                    gate.reset()
                 handle = grouped(lambda x=x, out=out: torch.add(x, self.one, out=out))
                 weak = map(torch_npu._C._weak_ref_tensor, (x, out))
                 self.groups.append((gate, handle, *weak))
@@ -88,6 +90,7 @@ def updates_first(layers, amount):
 
 
 def replay_waits_for_the_updates(layers, amount):
+    npu.current_stream().synchronize()
     layers.update(amount)
     npu.current_stream().wait_stream(layers.updates)
     layers.graph.replay()
@@ -107,25 +110,52 @@ def updates_on_a_second_thread(layers, amount):
         updated.result()
 
 
-@pytest.mark.parametrize(
-    "step",
-    [
-        replay_first,
-        replay_first_with_no_wait,
-        updates_follow_the_inputs,
-        updates_first,
-        replay_waits_for_the_updates,
-        updates_wait_for_the_replay,
-        updates_on_a_second_thread,
-    ],
-)
-def test_each_replay_sees_its_own_update(layers, step):
+ORDERS = [
+    replay_first,
+    replay_first_with_no_wait,
+    updates_follow_the_inputs,
+    updates_first,
+    replay_waits_for_the_updates,
+    updates_wait_for_the_replay,
+    updates_on_a_second_thread,
+]
+
+
+def check_steps(layers, step, amounts, before_each=lambda: None):
     results = []
-    for amount in range(2, 12):
+    for amount in amounts:
+        before_each()
         layers.x.fill_(-amount)
         step(layers, amount)
         results.append(layers.y.clone())
-    assert [y.tolist() for y in results] == [layers.expected(-n, n) for n in range(2, 12)]
+    assert [y.tolist() for y in results] == [layers.expected(-n, n) for n in amounts]
+
+
+@pytest.mark.parametrize("step", ORDERS)
+def test_each_replay_sees_its_own_update(layers, step):
+    check_steps(layers, step, range(2, 12))
+
+
+@pytest.fixture
+def delay(hold):
+    """Lets the host run ahead of a stream, so that a missing gate or wait shows."""
+    return lambda stream: threading.Timer(0.03, hold(stream).open).start()
+
+
+@pytest.mark.parametrize("step", ORDERS)
+def test_a_replay_does_not_overtake_late_updates(layers, step, delay):
+    check_steps(layers, step, (2, 3, 4), lambda: delay(layers.updates))
+
+
+# With no wait, nothing keeps the next update away from a replay that has not started.
+@pytest.mark.parametrize("step", [each for each in ORDERS if each is not replay_first_with_no_wait])
+def test_updates_do_not_overtake_a_late_replay(layers, step, delay):
+    check_steps(layers, step, (2, 3, 4), lambda: delay(npu.current_stream()))
+
+
+def test_a_wait_for_the_update_stream_can_stand_in_for_the_gates(delay):
+    layers = Layers(gated=False)
+    check_steps(layers, replay_waits_for_the_updates, (2, 3, 4), lambda: delay(layers.updates))
 
 
 def test_a_stalled_replay_holds_its_stream_and_no_other(layers):
@@ -378,9 +408,11 @@ def test_a_gate_between_two_streams_of_a_capture():
         c = a * 5
         npu.current_stream().wait_stream(side)
         y = b + c
+    x.fill_(2)
     graph.replay()
+    assert not npu.current_stream().query()
     event.record(npu.Stream())
-    assert y.tolist() == [16] * 4
+    assert y.tolist() == [24] * 4
 
 
 def test_a_record_that_could_never_reach_an_earlier_wait_is_refused():
@@ -408,11 +440,13 @@ def test_a_record_that_follows_a_wait_is_for_the_next_replay(link):
             back.wait(side)
         event.record(main if link == "one stream" else side)
         main.wait_stream(side)
-    event.record()
-    for _ in range(2):
+    for first in (True, False):
         graph.replay()
         if link == "outside the graph":
             back.record(relay)
+        if first:
+            assert not npu.current_stream().query()
+            event.record(relay)
     assert x.tolist() == [2] * 4
 
 
