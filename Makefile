@@ -8,7 +8,7 @@ CXX_SOURCES = $(shell find src tests examples benchmarks -name '*.cpp' -o -name 
 # One worker a core and one thread a worker: more threads would only fight for the cores.
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses=auto --maxprocesses=16
 
-.PHONY: help demo test sweep bench lint format native clean
+.PHONY: help demo test sweep soak asan tsan bench lint format native clean
 .NOTPARALLEL:
 
 help: ## List the targets
@@ -22,6 +22,15 @@ test: $(VENV)/.test native ## Run the tests
 
 sweep: $(VENV)/.test native ## Compare every OpInfo entry with the plain engine
 	$(PYTEST) tests/opinfo --sweep $(ARGS)
+
+soak: $(VENV)/.test native ## Run 10,000 random graph programs, and 100,000 replays
+	$(PYTEST) tests/graphs/test_programs.py tests/graphs/test_scale.py --long $(ARGS)
+
+asan: $(VENV)/.test ## Run the graph, stream and task tests under AddressSanitizer
+	PYTHON=$(BIN)/python tests/sanitizers/run address $(ARGS)
+
+tsan: $(VENV)/.test ## The same under ThreadSanitizer
+	PYTHON=$(BIN)/python tests/sanitizers/run thread $(ARGS)
 
 bench: $(VENV)/.bench native ## Measure npu against the plain engine
 	$(BIN)/python -m benchmarks $(ARGS)
