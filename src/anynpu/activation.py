@@ -14,7 +14,9 @@ from anynpu.native import core
 NPU_SUBMODULES = (
     "_npugraph_handlers",
     "_npugraph_handlers.npugraph_handler",
+    "_npugraph_utils",
     "amp",
+    "graphs",
     "memory",
     "random",
     "streams",

@@ -9,6 +9,7 @@ from anynpu.compiler import fakes
 from anynpu.compiler.boundary import Boundary
 from anynpu.compiler.retarget import Needs
 from anynpu.native import core
+from anynpu.ops import registry
 
 
 class CompiledNpuGraph(CompiledFxGraph):
@@ -46,6 +47,7 @@ class CompiledNpuGraph(CompiledFxGraph):
             allocate_outputs=None if writes_host else boundary.allocate_outputs,
             randomness=self.needs.randomness,
             name="torch.compile",
+            calls_host=any(registry.is_host_operator(twin.original) for twin in self.needs.twins),
         )
         return task.submit
 

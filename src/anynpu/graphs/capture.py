@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import itertools
 import os
 import re
 import warnings
@@ -13,12 +14,14 @@ import torch
 from anynpu import settings
 from anynpu.device import streams
 from anynpu.device.streams import Reserved, Stream
-from anynpu.graphs import updates
+from anynpu.graphs import trace, updates
 from anynpu.graphs.dispatch import GraphDispatchMode, auto_dispatch
 from anynpu.graphs.records import UpdateInput
 from anynpu.native import core
 
 Pool = tuple[int, int]
+
+_graph_numbers = itertools.count()
 
 
 def graph_pool_handle() -> Pool:
@@ -36,6 +39,7 @@ class _NPUGraph:
 
     def __init__(self) -> None:
         self._graph = core.Graph()
+        self._number = next(_graph_numbers)
 
     def capture_begin(self, pool: Pool | None, capture_error_mode: str, report_shape: bool) -> None:
         """The tape always keeps shapes, whatever `report_shape` says."""
@@ -65,6 +69,10 @@ class _NPUGraph:
 
     def enable_debug_mode(self) -> None:
         """Does nothing: `debug_dump` always works."""
+
+    def debug_dump(self, debug_path: str | os.PathLike[str]) -> None:
+        """Writes the captured tasks as a trace for Perfetto, and an aligned copy beside it."""
+        trace.dump(self._graph.tape(), self._number, debug_path)
 
     def register_generator_state(self, generator: torch.Generator) -> None:
         warnings.warn(

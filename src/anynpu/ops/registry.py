@@ -16,6 +16,7 @@ _P = ParamSpec("_P")
 _R = TypeVar("_R")
 
 _declarations: list[Callable[[], None]] = []
+_host_operators: set[str] = set()
 
 
 def register() -> None:
@@ -63,6 +64,36 @@ def engine_kernel(
     return decorate
 
 
+def host_operator(name: str) -> Callable[[Callable[_P, None]], Callable[_P, None]]:
+    """Makes a function that acts on the host the operator `name`, or `name.overload`, of `npu`.
+
+    Compilers keep its calls, in order. A graph runs compiled code that calls it at each replay.
+    """
+
+    def decorate(function: Callable[_P, None]) -> Callable[_P, None]:
+        def declare() -> None:
+            library = _define("npu", function, name=name)
+            library.impl(name, function, "CompositeExplicitAutograd")
+            library.impl(name, lambda *_, **__: None, "Meta")
+            library._register_effectful_op(f"npu::{name}", torch.library.EffectType.ORDERED)
+            torch.fx.node.has_side_effect(getattr(torch.ops.npu, name.partition(".")[0]))
+
+        _declarations.append(declare)
+        _host_operators.add(f"npu::{name}")
+        return function
+
+    return decorate
+
+
+def is_host_operator(op: torch._ops.OpOverload) -> bool:
+    return op.name() in _host_operators
+
+
+def check_active(name: str) -> None:
+    if not engines.is_selected():
+        raise RuntimeError(f"{name} needs the npu device, but ANYNPU_ENGINE=off.")
+
+
 @functools.cache
 def _library(namespace: str) -> torch.library.Library:
     # A fragment leaves the namespace open to other packages' operators.
@@ -70,9 +101,9 @@ def _library(namespace: str) -> torch.library.Library:
 
 
 def _define(
-    namespace: str, function: Callable[..., Any], tags: tuple[torch.Tag, ...] = ()
+    namespace: str, function: Callable[..., Any], tags: tuple[torch.Tag, ...] = (), name: str = ""
 ) -> torch.library.Library:
-    schema = torch.library.infer_schema(function, mutates_args=(), op_name=function.__name__)
+    schema = (name or function.__name__) + torch.library.infer_schema(function, mutates_args=())
     library = _library(namespace)
     library.define(schema, tags=(torch.Tag.pt2_compliant_tag, *tags))
     return library
@@ -83,8 +114,7 @@ def _caller(namespace: str, function: Callable[_P, _R]) -> Callable[_P, _R]:
 
     @functools.wraps(function)
     def call(*args: _P.args, **kwargs: _P.kwargs) -> _R:
-        if not engines.is_selected():
-            raise RuntimeError(f"{name} needs the npu device, but ANYNPU_ENGINE=off.")
+        check_active(name)
         return getattr(operators, name)(*args, **kwargs)
 
     return call

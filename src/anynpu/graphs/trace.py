@@ -1,0 +1,62 @@
+"""A graph's tape as Chrome trace events, which Perfetto opens. Their times only show the order."""
+
+import logging
+import os
+import warnings
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from anynpu.graphs import alignment
+from anynpu.native import core
+
+_log = logging.getLogger(__name__)
+
+# A card's names for the kinds of task.
+_TASK_TYPES = {
+    "LAUNCH": "KERNEL",
+    "HOST": alignment.HOST_CALLBACK,
+    "EVENT_RECORD": "EVENT_RECORD",
+    "EVENT_WAIT": "EVENT_WAIT",
+    "FLAG_RECORD": "MEM_WRITE_VALUE",
+    "FLAG_WAIT": "MEM_WAIT_VALUE",
+}
+_DURATION = 1.0
+
+
+def dump(tape: "Sequence[core.TapeEntry] | None", model: int, path: str | os.PathLike[str]) -> None:
+    file = Path(path)
+    if tape is None:
+        warnings.warn(f"debug_dump did not write {file}: no capture has finished.", stacklevel=3)
+        return
+    alignment.write_events([_event(entry, task, model) for task, entry in enumerate(tape)], file)
+    warnings.warn(f"debug_dump wrote {file}. Its times are not measured.", stacklevel=3)
+    try:
+        alignment.align_trace_json(path, None)
+    except Exception:
+        _log.warning("debug_dump could not write an aligned copy of %s", file, exc_info=True)
+
+
+def _event(entry: "core.TapeEntry", task: int, model: int) -> dict[str, Any]:
+    task_type = _TASK_TYPES[entry.kind.name]
+    arguments = {
+        "Model Id": model,
+        "Stream Id": entry.stream,
+        "Task Id": task,
+        "Task Type": task_type,
+        "Source": entry.source,
+    }
+    if entry.kind == core.TapeKind.LAUNCH:
+        arguments |= {"Inputs": ", ".join(entry.inputs), "Outputs": ", ".join(entry.outputs)}
+    if entry.group >= 0:
+        arguments["Task Group"] = entry.group
+    is_named = entry.kind in (core.TapeKind.LAUNCH, core.TapeKind.HOST)
+    return {
+        "name": entry.name if is_named else f"{task_type}_{entry.event}",
+        "ph": "X",
+        "pid": f"NPU graph {model}",
+        "tid": f"stream{entry.stream}",
+        "ts": task * _DURATION,
+        "dur": _DURATION,
+        "args": arguments,
+    }
