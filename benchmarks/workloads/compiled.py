@@ -11,4 +11,9 @@ from benchmarks.workloads import transformer
 
 def rows(context: Context) -> Iterator[Row]:
     compile_whole = functools.partial(torch.compile, fullgraph=True, dynamic=False)
-    return transformer.step_rows(context, "compiled", Target("ratio", at_most=1.05), compile_whole)
+    yield from transformer.step_rows(
+        context, "compiled", Target("ratio", at_most=1.05), compile_whole
+    )
+    if context.engine == "cuda":  # the peer has graphs only there
+        with_graphs = functools.partial(compile_whole, mode="reduce-overhead")
+        yield from transformer.step_rows(context, "reduce-overhead", Target("ratio"), with_graphs)

@@ -3,6 +3,7 @@
 import importlib
 from types import ModuleType
 
+import torch
 import wrapt
 
 # Our module that patches each of PyTorch's. Those take seconds to import, so each waits its turn.
@@ -14,7 +15,12 @@ _PATCHES = {
 }
 
 
+def npugraph_mark_step_begin() -> None:
+    """Does nothing: a compiled function's outputs stay valid for as long as they are held."""
+
+
 def register() -> None:
+    vars(torch.compiler)["npugraph_mark_step_begin"] = npugraph_mark_step_begin
     for patched in _PATCHES:
         wrapt.register_post_import_hook(_apply_patches, patched)
 

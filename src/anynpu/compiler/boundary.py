@@ -3,41 +3,31 @@
 import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
-from types import CodeType
 from typing import Any
 
-import sympy
 import torch
 from torch.fx import GraphModule
-from torch.fx.experimental.symbolic_shapes import (
-    SYMPY_INTERP,
-    SymExprPrinter,
-    free_unbacked_symbols,
-)
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from torch.multiprocessing.reductions import StorageWeakRef
+from torch.utils._pytree import tree_leaves
 
-from anynpu.compiler import fakes, nodes
+from anynpu.compiler import fakes, nodes, symbols
+from anynpu.compiler.graphed import Profile
+from anynpu.compiler.symbols import SYMBOLIC, expression
 from anynpu.native import core
-
-_SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
 
 @dataclass(frozen=True)
 class Boundary:
-    device: int
-    # Positions in the graph's inputs.
-    tensor_inputs: tuple[int, ...]
-    host_inputs: tuple[int, ...]
+    profile: Profile
     # An npu index or core.ON_HOST for each output that is a tensor.
     output_devices: tuple[int, ...]
-    # A Python expression that allocates the outputs from `inputs`, without running the graph. None
-    # if a shape depends on data, or the host needs a result.
+    # An expression that allocates the outputs without running the graph. None if a shape depends on
+    # data, or the host needs a result.
     allocation: str | None
 
     def allocate_outputs(self, inputs: list[Any]) -> list[Any] | None:
-        if self.allocation is None:
-            return None
-        return eval(_compiled(self.allocation), {**SYMPY_INTERP, "torch": torch, "inputs": inputs})
+        return None if self.allocation is None else symbols.evaluate(self.allocation, inputs)
 
 
 class TracedBoundary:
@@ -46,59 +36,55 @@ class TracedBoundary:
     def __init__(self, module: GraphModule, inputs: Sequence[Any]) -> None:
         placeholders = module.graph.find_nodes(op="placeholder")
         self._inputs = [
-            node.meta.get("val", given) for node, given in zip(placeholders, inputs, strict=True)
+            nodes.traced_value(node, given)
+            for node, given in zip(placeholders, inputs, strict=True)
         ]
         self._outputs = list(nodes.traced_values(module.graph.output_node().args[0]))
-        self._device = fakes.npu_indices([node.meta.get("val") for node in module.graph.nodes])[0]
+        self._values = tree_leaves([nodes.traced_value(node) for node in module.graph.nodes])
+        self._computed = tree_leaves(nodes.traced_values(nodes.calls(module)))
+        self._has_host_seed = any(map(nodes.returns_seed_on_host, module.graph.nodes))
+
+    def profile(self) -> Profile:
+        tensors = {i: value for i, value in enumerate(self._inputs) if torch.is_tensor(value)}
+        return Profile(
+            device=fakes.npu_indices(self._values)[0],
+            sizes=symbols.sources(self._inputs),
+            npu_inputs=tuple(i for i, value in tensors.items() if value.is_npu),
+            host_inputs=tuple(i for i, value in tensors.items() if not value.is_npu),
+            obstacle=self._obstacle(),
+        )
 
     def finish(self, output_strides: Sequence[Sequence[str] | None]) -> Boundary:
         """`output_strides` are the expressions that Inductor chose."""
-        tensors = {i: value for i, value in enumerate(self._inputs) if torch.is_tensor(value)}
         places = [fakes.npu_index(value) for value in self._outputs if torch.is_tensor(value)]
-        predictable = None not in places and not free_unbacked_symbols(
-            [value for value in self._outputs if isinstance(value, (torch.Tensor, *_SYMBOLIC))]
-        )
-        return Boundary(
-            device=self._device,
-            tensor_inputs=tuple(tensors),
-            host_inputs=tuple(i for i, value in tensors.items() if fakes.npu_index(value) is None),
-            output_devices=tuple(core.ON_HOST if place is None else place for place in places),
-            allocation=self._allocation(output_strides) if predictable else None,
-        )
+        allocation = None
+        if None not in places and not _depends_on_data(self._outputs) and not self._has_host_seed:
+            outputs = f"[{', '.join(map(self._allocate, self._outputs, output_strides))}]"
+            allocation = symbols.closed(outputs, symbols.sources(self._inputs))
+        devices = tuple(core.ON_HOST if place is None else place for place in places)
+        return Boundary(self.profile(), devices, allocation)
 
-    def _allocation(self, output_strides: Sequence[Sequence[str] | None]) -> str:
-        sources = self._symbol_sources()
-        outputs = map(self._allocate, self._outputs, output_strides)
-        return (
-            f"(lambda {', '.join(sources)}: [{', '.join(outputs)}])({', '.join(sources.values())})"
-        )
-
-    def _symbol_sources(self) -> dict[str, str]:
-        candidates = {}
-        for position, value in enumerate(self._inputs):
-            name = f"inputs[{position}]"
-            if not torch.is_tensor(value):
-                candidates[name] = value
-                continue
-            candidates[f"{name}.storage_offset()"] = value.storage_offset()
-            for dim in range(value.dim()):
-                candidates[f"{name}.size({dim})"] = value.size(dim)
-                candidates[f"{name}.stride({dim})"] = value.stride(dim)
-        return {
-            str(value.node.expr): source
-            for source, value in candidates.items()
-            if isinstance(value, _SYMBOLIC) and isinstance(value.node.expr, sympy.Symbol)
-        }
+    def _obstacle(self) -> str | None:
+        if len(set(fakes.npu_indices(self._values))) > 1:
+            return "it uses several devices"
+        if any(torch.is_tensor(value) and not value.is_npu for value in self._computed):
+            return "it computes on the CPU"
+        if _depends_on_data(self._values):
+            return "a shape or a number in it depends on data"
+        if self._has_host_seed:
+            return "its attention dropout keeps a seed on the CPU"
+        if not all(isinstance(value, (torch.Tensor, int, *SYMBOLIC)) for value in self._inputs):
+            return "an input is neither a tensor nor a size"
+        return None
 
     def _allocate(self, output: Any, strides: Sequence[str] | None) -> str:
         if not torch.is_tensor(output):
-            return _expression(output)
-        sizes = f"[{', '.join(map(_expression, output.shape))}]"
-        own_strides = f"[{', '.join(map(_expression, output.stride()))}]"
+            return expression(output)
+        sizes, own_strides = expression(output.shape), expression(output.stride())
         chosen_strides = own_strides if strides is None else f"[{', '.join(strides)}]"
         # A training graph hands its weights, and views of them, to its backward.
         if chosen_strides == own_strides and (position := self._viewed_input(output)) is not None:
-            shift = _expression(output.storage_offset() - self._inputs[position].storage_offset())
+            shift = expression(output.storage_offset() - self._inputs[position].storage_offset())
             base = f"inputs[{position}]"
             return f"{base}.as_strided({sizes}, {own_strides}, {base}.storage_offset() + {shift})"
         options = f"dtype={output.dtype}, device='{output.device}'"
@@ -116,12 +102,6 @@ class TracedBoundary:
         }
 
 
-def _expression(value: Any) -> str:
-    return (
-        SymExprPrinter().doprint(value.node.expr) if isinstance(value, _SYMBOLIC) else repr(value)
-    )
-
-
-@functools.lru_cache(maxsize=1024)
-def _compiled(expression: str) -> CodeType:
-    return compile(expression, "<npu outputs>", "eval")
+def _depends_on_data(values: Sequence[Any]) -> bool:
+    sized = [value for value in values if isinstance(value, (torch.Tensor, *SYMBOLIC))]
+    return bool(free_unbacked_symbols(sized))

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 import wrapt
-from torch._dynamo import assume_constant_result, trace_rules, variables
+from torch._dynamo import assume_constant_result, register_backend, trace_rules, variables
 from torch._dynamo.exc import unimplemented
 from torch._dynamo.variables import streams
 from torch._dynamo.variables import torch as torch_variables
@@ -41,10 +41,17 @@ def apply() -> None:
     for module in (devices, npu.memory, npu.random, npu.streams):
         trace_rules.add(module.__name__)
 
+    register_backend(_npugraphs, name="npugraphs")
     wrapt.wrap_function_wrapper(variables.UserDefinedClassVariable, "call_function", _autocast)
     wrapt.wrap_function_wrapper(streams.StreamVariable, "enter", _break_at_streams)
     wrapt.wrap_function_wrapper(streams.StreamVariable, "call_method", _break_at_streams)
     wrapt.wrap_function_wrapper(streams.EventVariable, "call_method", _break_at_streams)
+
+
+def _npugraphs(module: torch.fx.GraphModule, inputs: list[Any]) -> Any:
+    from anynpu.compiler import npugraphs_backend  # it imports Inductor, which takes seconds
+
+    return npugraphs_backend.compile_graph(module, inputs)
 
 
 def _autocast(original: Callable[..., Any], variable: Any, args: Any, kwargs: Any) -> Any:

@@ -11,19 +11,23 @@ from torch._inductor.codegen.common import custom_backend_passes
 from torch._inductor.custom_graph_pass import CustomGraphModulePass, get_hash_for_files
 from torch._inductor.fx_passes import pad_mm
 from torch._inductor.output_code import CompiledFxGraph
-from torch._inductor.utils import BoxedBool, is_gpu
+from torch._inductor.utils import is_gpu
+from torch._inductor.virtualized import V
 from torch.fx import GraphModule
 
 from anynpu import engines
 from anynpu.compiler import fakes
 from anynpu.compiler.boundary import TracedBoundary
-from anynpu.compiler.compiled_graph import CompiledNpuGraph
+from anynpu.compiler.compiled_graph import CompiledNpuGraph, without_cuda_graphs
 from anynpu.compiler.retarget import retarget, uses_npu
+from anynpu.compiler.updatable import compile_around_updates
+from anynpu.compiler.update_plan import plan_updates
 
 
 def apply() -> None:
     # This function sits below both of Inductor's caches, so their keys are those of the npu graph.
     wrapt.wrap_function_wrapper(compile_fx, "fx_codegen_and_compile", _compile_for_engine)
+    wrapt.wrap_function_wrapper(compile_fx, "compile_fx", _leave_room_for_updates)
     wrapt.wrap_function_wrapper(pad_mm, "should_pad", _pad_as_engine_would)
     custom_backend_passes["npu"] = _EngineInCacheKey()
 
@@ -36,11 +40,11 @@ def _compile_for_engine(original: Callable[..., Any], _: None, args: Any, kwargs
     needs = retarget(module)
     static = kwargs["static_input_idxs"]
     inputs = _engine_inputs(inputs, static)
-    BoxedBool.disable(kwargs["cudagraphs"])
     to_check = compile_fx.get_input_idxs_to_check(inputs, static)
     # PyTorch 2.11 forgets the C++ wrapper's settings by the time it compiles a backward graph.
-    with config.patch(compile_fx.get_cpp_wrapper_config() if kwargs["cpp_wrapper"] else {}):
-        graph = original(module, inputs, to_check, **kwargs)
+    settings = compile_fx.get_cpp_wrapper_config() if kwargs["cpp_wrapper"] else {}
+    with config.patch({**settings, "triton.cudagraphs": False}):
+        graph = original(module, inputs, to_check, **without_cuda_graphs(kwargs))
     if not isinstance(graph, CompiledFxGraph) or graph.output_strides is None:
         raise NotImplementedError(f"Inductor's {type(graph).__name__} is not available for npu")
     return CompiledNpuGraph.adopt(graph, traced.finish(graph.output_strides), needs)
@@ -52,6 +56,21 @@ def _engine_inputs(inputs: Sequence[Any], static: Sequence[int]) -> list[Any]:
         if position < len(moved) and torch.is_tensor(value := moved[position]):
             vars(value)["_is_inductor_static"] = is_gpu(value.device.type)
     return moved
+
+
+def _leave_room_for_updates(original: Callable[..., Any], _: None, args: Any, kwargs: Any) -> Any:
+    # Given `config_patches`, it applies them and calls itself.
+    if kwargs.get("config_patches") or not config.triton.cudagraphs or V.aot_compilation:
+        return original(*args, **kwargs)
+    module, inputs, *rest = args
+    trains = any(getattr(each, "requires_grad", False) for each in inputs)
+    plan = None if trains and torch.is_grad_enabled() else plan_updates(module)
+    if plan is None:
+        return original(*args, **kwargs)
+    with config.patch({"triton.cudagraphs": False}):
+        return compile_around_updates(
+            module, inputs, plan, lambda part, given: original(part, given, *rest, **kwargs)
+        )
 
 
 def _pad_as_engine_would(original: Callable[..., bool], _: None, args: Any, kwargs: Any) -> bool:

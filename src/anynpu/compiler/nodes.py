@@ -21,8 +21,17 @@ def by_name(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> d
     return {name: passed[name] for name in names if name in passed}
 
 
+def calls(module: GraphModule) -> list[Node]:
+    return [node for node in module.graph.nodes if node.op.startswith("call_")]
+
+
+def traced_value(node: Node, default: Any = None) -> Any:
+    """The fake tensor or symbol that stands for a node's result, in Dynamo's or a later graph."""
+    return node.meta.get("val", node.meta.get("example_value", default))
+
+
 def traced_values(arguments: Any) -> Any:
-    return torch.fx.map_arg(arguments, lambda node: node.meta.get("val"))
+    return torch.fx.map_arg(arguments, traced_value)
 
 
 def results_of(node: Node) -> list[Node]:
@@ -45,3 +54,8 @@ def draws_numbers(node: Node) -> bool:
         dropout = by_name(node.target, node.args, node.kwargs).get("dropout_p", 0)
         return dropout != 0 and not schema.name.endswith("_backward")
     return True
+
+
+def returns_seed_on_host(node: Node) -> bool:
+    """Its backward reads that seed from the host, although tracing puts it on the device."""
+    return "efficient_attention" in str(node.target) and draws_numbers(node)

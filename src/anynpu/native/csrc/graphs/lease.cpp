@@ -29,16 +29,6 @@ Tensors Lease::take() {
   return tensors;
 }
 
-bool Lease::is_live() const {
-  return std::ranges::any_of(storages_, [](const Lent& lent) { return !lent.loan.expired(); });
-}
-
-bool Lease::holds(const at::Tensor& tensor) const {
-  return std::ranges::any_of(storages_, [&](const Lent& lent) {
-    return lent.loan._unsafe_get_target() == tensor.storage().unsafeGetStorageImpl();
-  });
-}
-
 void Lease::evict() {
   for (Lent& lent : storages_) {
     // Resizing always moves a storage, and keeps its contents.

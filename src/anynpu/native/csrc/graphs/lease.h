@@ -4,16 +4,13 @@
 
 namespace anynpu {
 
-// Lends out a graph's output tensors, and knows whether the borrower still has any of them.
+// Lends out a graph's output tensors, and takes them back when the graph is to overwrite them.
 class ANYNPU_API Lease {
  public:
   explicit Lease(const Tensors& outputs);
 
   // New tensors over the outputs' memory. An earlier loan is evicted first.
   Tensors take();
-  bool is_live() const;
-  // Whether `tensor` is part of the loan, or a view of a part.
-  bool holds(const at::Tensor& tensor) const;
   // Moves whatever the borrower still has to memory of its own, on the current stream.
   void evict();
 

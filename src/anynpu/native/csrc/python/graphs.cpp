@@ -151,6 +151,8 @@ void bind_graphs(py::module_& module) {
   module.def("is_capturing", [] { return current_capture(-1) != nullptr; });
   // Unlike is_capturing, false inside a task that the engine is capturing as a whole.
   module.def("is_taping", [] { return current_capture(-1) && current_stream(-1).recorder(); });
+  module.def("is_recording",
+             [](c10::DeviceIndex index) { return current_stream(index).recorder() != nullptr; });
   module.def("reserved_stream_id",
              [](c10::DeviceIndex index, int number) { return reserved_stream(index, number).id; });
 
@@ -207,8 +209,6 @@ void bind_graphs(py::module_& module) {
   py::class_<Lease>(module, "Lease")
       .def(py::init<const Tensors&>())
       .def("take", &Lease::take)
-      .def("is_live", &Lease::is_live)
-      .def("holds", &Lease::holds)
       .def("evict", &Lease::evict);
 }
 

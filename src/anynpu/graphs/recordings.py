@@ -1,0 +1,149 @@
+"""Captures of a function whose caller neither knows about graphs nor keeps addresses fixed.
+
+Recordings share a pool, so a replay overwrites its own last outputs and may overwrite those of any
+recording that was captured after it. Outputs are therefore only lent. Any that the caller still has
+when they are about to be overwritten move to memory of their own first.
+"""
+
+import itertools
+import threading
+import weakref
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from anynpu.device import streams
+from anynpu.graphs.capture import NPUGraph, graph_pool_handle
+from anynpu.graphs.records import UpdateInput
+from anynpu.native import core
+
+Run = Callable[[list[Any]], Sequence[Any]]
+
+_capture_lock = threading.Lock()  # there is one capture stream
+_capture_order = itertools.count()
+# The addresses that recordings read or write in place. A tensor there need not be copied in.
+_fixed_addresses: "weakref.WeakValueDictionary[int, Recording]" = weakref.WeakValueDictionary()
+
+
+@dataclass(eq=False)
+class Lane:
+    """Recordings that share a pool, and so must replay one after another."""
+
+    pool: tuple[int, int] = field(default_factory=graph_pool_handle)
+    lenders: list["Recording"] = field(default_factory=list)  # in the order of their capture
+
+    def make_way_for(self, recording: "Recording") -> None:
+        while self.lenders and self.lenders[-1].order >= recording.order:
+            self.lenders.pop().lease.evict()
+        self.lenders.append(recording)
+
+
+@dataclass(frozen=True)
+class _ViewOfInput:
+    position: int
+    shape: torch.Size
+    strides: tuple[int, ...]
+    shift: int
+
+    def of(self, inputs: Sequence[Any]) -> torch.Tensor:
+        base = inputs[self.position]
+        return base.as_strided(self.shape, self.strides, base.storage_offset() + self.shift)
+
+
+def is_at_fixed_address(tensor: torch.Tensor) -> bool:
+    return tensor.data_ptr() in _fixed_addresses
+
+
+class Recording:
+    """One capture. The npu inputs at `in_place` must be at the same addresses in every call."""
+
+    def __init__(
+        self,
+        run: Run,
+        inputs: Sequence[Any],
+        in_place: Sequence[int],
+        lane: Lane,
+        device: int,
+        updatable: bool,
+    ) -> None:
+        self._lane = weakref.proxy(lane)
+        own_inputs = list(inputs)
+        self._copied = []
+        for position in sorted({*range(len(inputs))} - {*in_place}):
+            if torch.is_tensor(given := inputs[position]) and given.is_npu:
+                own_inputs[position] = given.new_empty_strided(given.shape, given.stride())
+                self._copied.append(position)
+        self._buffers = [_unexpanded(own_inputs[position]) for position in self._copied]
+        self._has_expanded_input = any(0 in buffer.stride() for buffer in self._buffers)
+
+        self.graph = NPUGraph()
+        self.graph.auto_dispatch_capture = updatable
+        outputs = self._capture(run, own_inputs, device)
+        self._sort_outputs(outputs, {position: inputs[position] for position in in_place})
+
+    def replay(self, inputs: list[Any], updates: Sequence[UpdateInput] | None) -> list[Any]:
+        """Empties `inputs`, as compiled code does."""
+        if updates:
+            self.graph.update(updates)
+        self._lane.make_way_for(self)
+        if self._copied:
+            sources = [inputs[position] for position in self._copied]
+            if self._has_expanded_input:
+                sources = [_unexpanded(source) for source in sources]
+            with torch.no_grad():
+                torch._foreach_copy_(self._buffers, sources)
+        self.graph.replay()
+        if updates:  # the next ones must not overtake this replay
+            update_stream = self.graph.graph_dispatch_mode.update_stream
+            update_stream.wait_stream(streams.current_stream(update_stream.device_index))
+        outputs = list(self._constant_outputs)
+        for position, tensor in zip(self._lent, self.lease.take(), strict=True):
+            outputs[position] = tensor
+        for position, view in self._views.items():
+            outputs[position] = view.of(inputs)
+        inputs.clear()
+        return outputs
+
+    def _capture(self, run: Run, inputs: list[Any], device: int) -> Sequence[Any]:
+        stream = streams.reserved_stream(streams.Reserved.COMPILED_CAPTURE, device)
+        with _capture_lock, streams.stream(stream):
+            self.order = next(_capture_order)
+            self.graph.capture_begin(self._lane.pool, "thread_local")
+            try:
+                if not self.graph.auto_dispatch_capture:
+                    return run(inputs)
+                with self.graph.graph_dispatch_mode:
+                    return run(inputs)
+            finally:
+                self.graph.capture_end()
+
+    def _sort_outputs(self, outputs: Sequence[Any], in_place: dict[int, torch.Tensor]) -> None:
+        """A view of the caller's own tensor is rebuilt in each call. Other tensors are lent."""
+        owners = {
+            (tensor.untyped_storage().data_ptr(), tensor.dtype): position
+            for position, tensor in in_place.items()
+        }
+        self._constant_outputs = [None if torch.is_tensor(each) else each for each in outputs]
+        self._views: dict[int, _ViewOfInput] = {}
+        self._lent: list[int] = []
+        for position, output in enumerate(outputs):
+            if not torch.is_tensor(output):
+                continue
+            if not output.is_npu:
+                raise RuntimeError(f"one of its results is on {output.device}")
+            owner = owners.get((output.untyped_storage().data_ptr(), output.dtype))
+            if owner is None or output.numel() == 0:
+                self._lent.append(position)
+            else:
+                shift = output.storage_offset() - in_place[owner].storage_offset()
+                self._views[position] = _ViewOfInput(owner, output.shape, output.stride(), shift)
+        lent = [outputs[position] for position in self._lent]
+        self.lease = core.Lease(lent)
+        _fixed_addresses.update({each.data_ptr(): self for each in (*lent, *in_place.values())})
+
+
+def _unexpanded(tensor: torch.Tensor) -> torch.Tensor:
+    """`copy_` refuses to write an expanded tensor."""
+    return tensor[tuple(slice(None if stride else 1) for stride in tensor.stride())]
