@@ -94,10 +94,10 @@ from anynpu.device.tensor_types import (
     LongTensor,
     ShortTensor,
 )
-from anynpu.graphs import handlers as _npugraph_handlers
-from anynpu.graphs.callables import make_graphed_callables
 from anynpu.graphs import alignment as _npugraph_utils
+from anynpu.graphs import handlers as _npugraph_handlers
 from anynpu.graphs import names as graphs
+from anynpu.graphs.callables import make_graphed_callables
 from anynpu.graphs.callbacks import launch_host_func as _launch_host_func
 from anynpu.graphs.callbacks import launch_host_func_pending as _launch_host_func_pending
 from anynpu.graphs.callbacks import subscribe_report as _subscribe_report

@@ -3,9 +3,9 @@ import json
 
 import pytest
 import torch
+from torch_npu.npu import _npugraph_utils
 
 from torch_npu import npu
-from torch_npu.npu import _npugraph_utils
 
 CALLBACK_NAME = '<b>"x"</b>\\\n\u00e9_0123456789abcdef0123'
 

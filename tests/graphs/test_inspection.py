@@ -5,15 +5,16 @@ import threading
 import pytest
 import torch
 from torch.testing import assert_close
+from torch_npu.npu import graphs
 
 from torch_npu import npu, print_npugraph_tensor, save_npugraph_tensor
-from torch_npu.npu import graphs
 
 AWKWARD_NAME = 'it\'s "{x}" %s \\n\n\u00e9'
 
 
 def line(tensor, name=None):
-    return f"{name + '=' if name else ''}{tensor!s}, shape={tuple(tensor.shape)}, dtype={tensor.dtype}\n"
+    label = f"{name}=" if name else ""
+    return f"{label}{tensor!s}, shape={tuple(tensor.shape)}, dtype={tensor.dtype}\n"
 
 
 def capture(function):

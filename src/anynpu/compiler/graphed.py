@@ -84,7 +84,7 @@ class GraphedFunction:
         self._run = run
         self._profile = profile
         self._sizes_of_call = f"({''.join(f'{each}, ' for each in profile.sizes.values())})"
-        # A backward's are mostly saved activations, which stay put only if its forward was captured.
+        # A backward's are mostly saved activations, which move unless its forward was captured.
         self._static = frozenset(() if is_backward else static)
         self._mutated = frozenset(mutated)
         self._is_backward = is_backward
@@ -95,7 +95,7 @@ class GraphedFunction:
         device = self._profile.device
         if core.is_recording(device):
             return self._run(inputs)
-        # Backward graphs have a lane of their own, so that a forward leaves gradients where they are.
+        # Backward graphs have a lane of their own, so that a forward leaves gradients in place.
         lane = (device, core.current_stream_id(device), threading.get_ident(), self._is_backward)
         key = (
             lane,

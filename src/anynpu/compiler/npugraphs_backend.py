@@ -18,8 +18,9 @@ from anynpu.compiler.update_plan import plan_updates
 def compile_graph(module: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
     if plan := plan_updates(module):
         raise RuntimeError(
-            f"{plan.updatable_nodes[0].target} has arguments that change between replays, and backend='npugraphs' is "
-            "missing ACLGraph update plan for them. Use mode='reduce-overhead'."
+            f"{plan.updatable_nodes[0].target} has arguments that change between replays, and "
+            "backend='npugraphs' is missing ACLGraph update plan for them. "
+            "Use mode='reduce-overhead'."
         )
     return aot_autograd(
         fw_compiler=functools.partial(_capturing, is_backward=False),

@@ -1,7 +1,7 @@
 """`mode="reduce-overhead"` for a graph whose operators include some with graph handlers.
 
-Compiled code is one task, with no room for a gate. So the graph is split around those operators, the
-parts between them are compiled, and the whole is captured with auto dispatch.
+Compiled code is one task, with no room for a gate. So the graph is split around those operators,
+the parts between them are compiled, and the whole is captured with auto dispatch.
 """
 
 import dataclasses

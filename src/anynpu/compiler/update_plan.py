@@ -1,4 +1,4 @@
-"""Finds the operators with graph handlers in Dynamo's graph, and where their arguments come from."""
+"""Finds the operators with graph handlers in Dynamo's graph, and their arguments' sources."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -44,9 +44,9 @@ def plan_updates(module: GraphModule) -> UpdatePlan | None:
     inputs = [fake_mode.from_tensor(each) if torch.is_tensor(each) else each for each in traced]
     observer = _Observer(module, inputs)
     grad_mode = torch.set_grad_enabled(torch.is_grad_enabled())  # the graph may change it
-    with grad_mode, enable_python_dispatcher(), fake_mode, observer:
-        with fake_mode.shape_env.ignore_fresh_unbacked_symbols():
-            observer.note_captured(observer.run(*inputs))
+    no_new_symbols = fake_mode.shape_env.ignore_fresh_unbacked_symbols()
+    with grad_mode, enable_python_dispatcher(), fake_mode, observer, no_new_symbols:
+        observer.note_captured(observer.run(*inputs))
     return observer.plan if observer.plan.updates else None
 
 
