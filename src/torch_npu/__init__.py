@@ -2,14 +2,30 @@
 
 import torch
 
-from anynpu import activation, npu
+from anynpu import activation, npu, ops
 from anynpu.ops import npu_fusion_attention, print_npugraph_tensor, save_npugraph_tensor
 from torch_npu import _C, utils
 
 # torch_npu's versions follow PyTorch's.
 __version__ = torch.__version__.partition("+")[0]
 
+# These are the objects of `torch.ops.npu`, since programs call their overloads, such as `.out`.
+_OPERATORS = (
+    "_npu_fused_infer_attention_score_get_max_workspace",
+    "_npu_fused_infer_attention_score_infer_output",
+    "_npu_fused_infer_attention_score_v2_get_max_workspace",
+    "_npu_fused_infer_attention_score_v2_infer_output",
+    "_npu_paged_attention",
+    "_npu_paged_attention_get_workspace",
+    "npu_fused_infer_attention_score",
+    "npu_fused_infer_attention_score_v2",
+    "npu_incre_flash_attention",
+    "npu_prompt_flash_attention",
+)
+globals().update({name: ops.packet(name) for name in _OPERATORS})
+
 __all__ = [
+    *_OPERATORS,
     "_C",
     "npu",
     "npu_fusion_attention",

@@ -4,8 +4,15 @@ A public operator checks its arguments and calls aten operators or engine kernel
 registry.py explains the kinds.
 """
 
-from anynpu.ops.attention.fusion import npu_fusion_attention
+from anynpu.ops.attention.inference import operators, paged  # noqa: F401
+from anynpu.ops.attention.training.fusion import npu_fusion_attention
 from anynpu.ops.inspection import print_npugraph_tensor, save_npugraph_tensor
-from anynpu.ops.registry import register
+from anynpu.ops.registry import packet, register
 
-__all__ = ["npu_fusion_attention", "print_npugraph_tensor", "register", "save_npugraph_tensor"]
+__all__ = [
+    "npu_fusion_attention",
+    "packet",
+    "print_npugraph_tensor",
+    "register",
+    "save_npugraph_tensor",
+]

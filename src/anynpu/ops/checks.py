@@ -6,6 +6,8 @@ import torch
 from torch import Tensor
 
 FLOATS = (torch.float16, torch.bfloat16, torch.float32)
+# Of the mask that attention takes in its causal modes, whatever the lengths are. It is never read.
+TEMPLATE_SHAPES = ((2048, 2048), (1, 2048, 2048), (1, 1, 2048, 2048))
 
 
 class Checks:

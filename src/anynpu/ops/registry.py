@@ -64,6 +64,40 @@ def engine_kernel(
     return decorate
 
 
+def device_operator(
+    schema: str, *, fake: Callable[..., Any]
+) -> Callable[[Callable[_P, _R]], Callable[_P, _R]]:
+    """Makes a function of npu tensors the kernel of an operator of `torch.ops.npu`.
+
+    Compilers and graph handlers see the operator whole. It has no backward pass. The kernel and
+    `fake` get only the keywords that differ from the schema's defaults.
+    """
+
+    def decorate(function: Callable[_P, _R]) -> Callable[_P, _R]:
+        def declare() -> None:
+            library, name = _library("npu"), schema.partition("(")[0]
+            library.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
+            library.impl(name, function, "CompositeExplicitAutograd")
+            library.impl(name, fake, "Meta")
+
+        _declarations.append(declare)
+        return function
+
+    return decorate
+
+
+def on_registration(function: Callable[[], None]) -> None:
+    """Runs `function` when the operators declared before it exist."""
+    _declarations.append(function)
+
+
+def packet(name: str) -> Callable[..., Any]:
+    """`torch.ops.npu.<name>` with its overloads, or with no device, a function that says so."""
+    if engines.is_selected():
+        return getattr(torch.ops.npu, name)
+    return lambda *_, **__: check_active(name)
+
+
 def host_operator(name: str) -> Callable[[Callable[_P, None]], Callable[_P, None]]:
     """Makes a function that acts on the host the operator `name`, or `name.overload`, of `npu`.
 

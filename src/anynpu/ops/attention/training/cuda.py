@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from anynpu.ops.attention.problem import (
+from anynpu.ops.attention.training.problem import (
     FULL,
     TOP_LEFT,
     Gradients,

@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from anynpu.ops.attention.blockwise import Blockwise
-from anynpu.ops.attention.cpu import CpuFlash
-from anynpu.ops.attention.cuda import Flash, MemoryEfficient
-from anynpu.ops.attention.pieces import InPieces
-from anynpu.ops.attention.problem import ALIGNMENT, Gradients, Problem, Result
+from anynpu.ops.attention.training.blockwise import Blockwise
+from anynpu.ops.attention.training.cpu import CpuFlash
+from anynpu.ops.attention.training.cuda import Flash, MemoryEfficient
+from anynpu.ops.attention.training.pieces import InPieces
+from anynpu.ops.attention.training.problem import ALIGNMENT, Gradients, Problem, Result
 from anynpu.ops.registry import engine_kernel
 
 

@@ -9,13 +9,13 @@ from torch._subclasses.fake_tensor import is_fake
 
 from anynpu.native import core
 from anynpu.ops.attention import layouts
-from anynpu.ops.attention.operators import attention, sequence_major
-from anynpu.ops.attention.problem import ALIGNMENT, BOTTOM_RIGHT, FULL, TOP_LEFT, Problem
-from anynpu.ops.checks import Checks
+from anynpu.ops.attention.training.operators import attention, sequence_major
+from anynpu.ops.attention.training.problem import ALIGNMENT, BOTTOM_RIGHT, FULL, TOP_LEFT, Problem
+from anynpu.ops.checks import TEMPLATE_SHAPES, Checks
 from anynpu.ops.registry import public_operator
 
+_LAYOUTS = ("BSH", "SBH", "BSND", "BNSD", "TND")
 _UNBOUNDED = 2**31 - 1
-_TEMPLATE_SHAPES = ((2048, 2048), (1, 2048, 2048), (1, 1, 2048, 2048))
 _STATISTIC_COPIES = 8
 
 _check = Checks("npu_fusion_attention")
@@ -135,8 +135,8 @@ def _as_bsnd(query: Tensor, key: Tensor, value: Tensor, heads: int, layout: str)
                 f"and head_num is {heads}"
             )
 
-    if layout not in layouts.LAYOUTS:
-        _check.fail(f"input_layout must be one of {', '.join(layouts.LAYOUTS)}, but is {layout!r}")
+    if layout not in _LAYOUTS:
+        _check.fail(f"input_layout must be one of {', '.join(_LAYOUTS)}, but is {layout!r}")
     rank = len(layout)
     require(query.dim() == key.dim() == value.dim() == rank, f"the inputs must have {rank} axes")
     require(heads > 0, "head_num must be positive")
@@ -203,7 +203,7 @@ def _with_mask(problem: Problem, mask: Tensor, mode: int, before: int, after: in
         _check.unimplemented(f"sparse_mode={mode}")
     shape = tuple(mask.shape)
     if mode >= 2:
-        if shape not in _TEMPLATE_SHAPES:
+        if shape not in TEMPLATE_SHAPES:
             _check.fail(f"sparse_mode={mode} needs a (2048, 2048) atten_mask, but it is {shape}")
         return problem._replace(causality=TOP_LEFT if mode == 2 else BOTTOM_RIGHT)
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from anynpu.ops.attention.problem import (
+from anynpu.ops.attention.training.problem import (
     TOP_LEFT,
     Gradients,
     Problem,

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from anynpu.ops.attention.problem import (
+from anynpu.ops.attention.training.problem import (
     BOTTOM_RIGHT,
     FULL,
     TOP_LEFT,

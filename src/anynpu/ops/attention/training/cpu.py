@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from anynpu.ops.attention.problem import (
+from anynpu.ops.attention.training.problem import (
     TOP_LEFT,
     Gradients,
     Problem,

@@ -1,0 +1,215 @@
+"""Checks a call's arguments, once, and turns them into its description. Nothing here launches."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from anynpu.ops.attention import layouts
+from anynpu.ops.attention.inference import lengths, masks, quantization
+from anynpu.ops.attention.inference.arguments import Arguments
+from anynpu.ops.attention.inference.description import UNBOUNDED, Attention
+from anynpu.ops.attention.inference.shapes import Shapes, as_keys, head_size, key_size, out_dtype
+from anynpu.ops.checks import FLOATS
+
+
+def describe(
+    given: Arguments, shapes: Shapes, out: Tensor, lse: Tensor, on_device: Tensor | None = None
+) -> Attention:
+    """`on_device` stands for key lengths that the host cannot check. The keys must be paged."""
+    if given.inner_precise not in range(4):
+        given.fail(f"inner_precise must be from 0 to 3, but is {given.inner_precise}")
+    fields = _results(given, shapes, out, lse) | _inputs(given, shapes)
+    key, table = fields["key"], given.block_table
+    queries = lengths.query_lengths(given, shapes)
+    stored = key.size(1) if table is None else _paged_capacity(given, table, key, len(queries))
+    keys = lengths.key_lengths(given, shapes, len(queries), stored) if on_device is None else ()
+
+    fields |= _prefix(given, shapes) | _left_padding(given, shapes)
+    prefix = fields["key_prefix"].size(1) if "key_prefix" in fields else 0
+    is_dense = table is None and not shapes.packed
+    extent = masks.Extent(
+        len(queries),
+        max(queries, default=0) if shapes.packed else shapes.rows,
+        prefix + (stored if is_dense else max(keys, default=0)),
+    )
+    left_padded = "query_padding" in fields or "key_padding" in fields
+    fields |= masks.visibility(given, shapes, extent, queries, left_padded)
+    fields |= quantization.input_scales(given, shapes, extent, key)
+    fields |= quantization.output_scales(given, shapes)
+    bias = masks.bias(given, shapes, extent)
+    widths = [each.size(-1) - prefix for each in (fields.get("hidden"), bias) if each is not None]
+    return Attention(
+        scale=given.scale,
+        packed=shapes.packed,
+        query_lengths=queries,
+        key_lengths=keys if on_device is None else on_device,
+        key_limit=min(stored, UNBOUNDED, *widths),
+        block_table=table,
+        bias=bias,
+        sinks=_sinks(given, shapes),
+        **fields,
+    )
+
+
+def _results(given: Arguments, shapes: Shapes, out: Tensor, lse: Tensor) -> dict[str, Any]:
+    _check_result(given, "out[0]", out, shapes.out, out_dtype(given))
+    out = layouts.to_bsnd(out, shapes.out_layout, shapes.heads)
+    if not given.softmax_lse_flag:
+        return {"out": out, "lse": None}
+    _check_result(given, "out[1]", lse, shapes.lse, torch.float32)
+    lse = layouts.to_bsnd(lse, "TND" if shapes.packed else "BNSD", shapes.heads)
+    return {"out": out, "lse": lse.squeeze(3)}
+
+
+def _check_result(
+    given: Arguments, name: str, tensor: Tensor, shape: tuple[int, ...], dtype: torch.dtype
+) -> None:
+    if (tensor.shape, tensor.dtype, tensor.device) != (shape, dtype, given.query.device):
+        given.fail(
+            f"{name} must be {dtype} of shape {shape} on {given.query.device}, but is "
+            f"{tensor.dtype} of shape {tuple(tensor.shape)} on {tensor.device}"
+        )
+    steps = tensor.stride()
+    if (
+        0 in steps
+        and tensor.numel()
+        and any(n > 1 for n, s in zip(shape, steps, strict=True) if not s)
+    ):
+        given.fail(f"{name} must not repeat its elements, but has strides {steps}")
+
+
+def _inputs(given: Arguments, shapes: Shapes) -> dict[str, Any]:
+    layout, key_layout = shapes.layout, shapes.layout if given.block_table is None else None
+    query, key, value = given.query, given.key, given.value
+    if key.dtype != value.dtype or key.dtype not in (query.dtype, torch.int8, torch.int32):
+        given.fail(
+            f"key and value must both be of query's type, int8 or int32, but query is "
+            f"{query.dtype}, key is {key.dtype} and value is {value.dtype}"
+        )
+    _check_same_size(
+        given, "key", key_size(given, "key", layout, shapes.key_heads), shapes.head_size
+    )
+    fields = {
+        "query": layouts.to_bsnd(query, layout, shapes.heads),
+        "key": as_keys(key, key_layout, shapes.key_heads),
+    }
+    # Kernels read a latent cache once if they see that it is both.
+    is_latent = value is key or (value.is_set_to(key) and value.numel() > 0)
+    fields["value"] = fields["key"] if is_latent else as_keys(value, key_layout, shapes.key_heads)
+    if key_layout and fields["key"].size(0) != shapes.batch:
+        given.fail(f"key must have query's batch, {shapes.batch}, but has shape {tuple(key.shape)}")
+    _check_same_tokens(given, "value", "key", fields["value"], fields["key"])
+
+    if given.has_pair("query_rope", "key_rope"):
+        assert given.query_rope is not None and given.key_rope is not None
+        types = {given.query_rope.dtype, given.key_rope.dtype, query.dtype} - {torch.int8}
+        if (
+            len(types) != 1
+            or given.query_rope.dtype not in FLOATS
+            or given.key_rope.dtype not in FLOATS
+        ):
+            given.fail(
+                f"query_rope and key_rope must be of one floating-point type, and query of that or "
+                f"int8, but they are {given.query_rope.dtype}, {given.key_rope.dtype} and "
+                f"{query.dtype}"
+            )
+        size = head_size(given, "query_rope", layout, shapes.heads)
+        _check_same_size(
+            given, "key_rope", key_size(given, "key_rope", layout, shapes.key_heads), size
+        )
+        fields["query_rope"] = layouts.to_bsnd(given.query_rope, layout, shapes.heads)
+        fields["key_rope"] = as_keys(given.key_rope, key_layout, shapes.key_heads)
+        for name in ("query", "key"):
+            _check_same_tokens(given, f"{name}_rope", name, fields[f"{name}_rope"], fields[name])
+    return fields
+
+
+def _check_same_size(given: Arguments, name: str, size: int, expected: int) -> None:
+    if size != expected:
+        given.fail(
+            f"{name} must have heads of {expected} elements, like {name.replace('key', 'query')}, "
+            f"but its shape {tuple(getattr(given, name).shape)} gives {size} with "
+            f"num_key_value_heads {given.num_key_value_heads or given.num_heads}"
+        )
+
+
+def _check_same_tokens(given: Arguments, name: str, like: str, view: Tensor, other: Tensor) -> None:
+    if view.shape[:2] != other.shape[:2]:
+        given.fail(
+            f"{name} must hold as many tokens as {like}, in the same arrangement, but their shapes "
+            f"are {tuple(getattr(given, name).shape)} and {tuple(getattr(given, like).shape)}"
+        )
+
+
+def _paged_capacity(given: Arguments, table: Tensor, pool: Tensor, batch: int) -> int:
+    blocks, rows = pool.shape[:2]
+    if table.dim() != 2 or table.dtype != torch.int32 or table.size(0) < batch:
+        given.fail(
+            f"block_table must be an int32 matrix with a row for each of {batch} sequences, but is "
+            f"{table.dtype} of shape {tuple(table.shape)}"
+        )
+    if given.block_size <= 0 or given.block_size != rows:
+        given.fail(
+            f"with a block_table, block_size must be positive and the size of a block of key, "
+            f"which is {rows} for the shape {tuple(given.key.shape)}, but is {given.block_size}"
+        )
+    return table.size(1) * rows if blocks else 0
+
+
+def _prefix(given: Arguments, shapes: Shapes) -> dict[str, Any]:
+    if not given.has_pair("key_shared_prefix", "value_shared_prefix"):
+        return {}
+    views = []
+    for role, size in (("key", shapes.head_size), ("value", shapes.value_size)):
+        name = f"{role}_shared_prefix"
+        tensor: Tensor = getattr(given, name)
+        found = head_size(given, name, shapes.layout, shapes.key_heads)
+        views.append(as_keys(tensor, shapes.layout, shapes.key_heads))
+        if (tensor.dtype, views[-1].size(0), found) != (given.key.dtype, 1, size):
+            given.fail(
+                f"{name} must be {given.key.dtype} with a batch of 1 and heads of {size} elements, "
+                f"but is {tensor.dtype} of shape {tuple(tensor.shape)}"
+            )
+    _check_same_tokens(given, "value_shared_prefix", "key_shared_prefix", views[1], views[0])
+    if given.key_rope is not None:
+        given.fail("key_shared_prefix has no rope, so key_rope must be None with it")
+    length = lengths.prefix_length(given, views[0].size(1))
+    return {"key_prefix": views[0][:, :length], "value_prefix": views[1][:, :length]}
+
+
+def _left_padding(given: Arguments, shapes: Shapes) -> dict[str, Any]:
+    """A size acts only beside its list of lengths."""
+    fields = {}
+    for field, name, acts in (
+        (
+            "query_padding",
+            "query_padding_size",
+            given.actual_seq_lengths is not None and not shapes.decodes,
+        ),
+        ("key_padding", "kv_padding_size", given.actual_seq_lengths_kv is not None),
+    ):
+        size: Tensor | None = getattr(given, name)
+        if size is None or not acts:
+            continue
+        if size.numel() != 1 or size.dtype != torch.int64:
+            given.fail(
+                f"{name} must be one int64, but is {size.dtype} of shape {tuple(size.shape)}"
+            )
+        if shapes.packed or (field == "key_padding" and given.block_table is not None):
+            given.fail(
+                f"{name} counts from the end of a padded tensor, so it must be None when that is "
+                "packed or paged"
+            )
+        fields[field] = size.view(1)
+    return fields
+
+
+def _sinks(given: Arguments, shapes: Shapes) -> Tensor | None:
+    sinks = given.learnable_sink
+    if sinks is not None and (sinks.shape != (shapes.heads,) or not sinks.is_floating_point()):
+        given.fail(
+            f"learnable_sink must hold a floating-point number for each of {shapes.heads} heads, "
+            f"but is {sinks.dtype} of shape {tuple(sinks.shape)}"
+        )
+    return sinks

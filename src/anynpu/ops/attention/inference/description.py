@@ -1,0 +1,102 @@
+"""One call of attention, checked and normalised. The reference and every kernel read only this.
+
+B counts sequences, N query heads and G key heads. D is the size of a query's head, and Dv that of
+a value's. Tensors are views of the caller's, with any strides. Wherever an axis is marked "or 1",
+a size of 1 is shared by all.
+"""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from anynpu.ops.checks import FLOATS
+
+# Further than any two positions are apart, and small enough to add to one in 32 bits.
+UNBOUNDED = 2**30
+
+
+class Attention(NamedTuple):
+    """Query i of a sequence attends to those of its keys j that the band and the masks leave.
+
+    A row with no such key gets 0, and a log-sum-exp of +inf. So do a padded sequence's spare rows.
+    """
+
+    out: Tensor  # (B or 1, rows, N, Dv)
+    lse: Tensor | None  # (B or 1, rows, N), float32
+    query: Tensor  # (B or 1, rows, N, D)
+    # (blocks or B or 1, rows, G, D / c, c): a head is cut into runs of c elements, usually one run.
+    # Each int32 holds eight 4-bit integers.
+    key: Tensor
+    value: Tensor
+    scale: float
+
+    # Sequences lie end to end in `query`, `out` and `lse`, and in keys that are not paged.
+    # Otherwise each has an entry of the first axis.
+    packed: bool
+    query_lengths: tuple[int, ...]
+    key_lengths: tuple[int, ...] | Tensor  # int32 (B,) if they are known only on the device
+    key_limit: int  # the longest sequence of keys for which every tensor here has room
+    block_table: Tensor | None = None  # int32 (B, width): key j is in block [b, j // rows]
+
+    # They add a second product to the scores, and are laid out like `query` and `key`.
+    query_rope: Tensor | None = None
+    key_rope: Tensor | None = None
+
+    # The band: i + shift - before <= j <= i + shift + after. The shift is 0, or with `from_end`
+    # the number of keys less the number of queries.
+    before: int = UNBOUNDED
+    after: int = UNBOUNDED
+    from_end: bool = False
+    # These two are indexed by position in the sequence, or in storage if there is left padding.
+    hidden: Tensor | None = None  # (B or 1, queries, keys) of bytes: one that is not 0 hides a pair
+    bias: Tensor | None = None  # (B or 1, N, queries, keys), added to the scaled scores
+    tree: Tensor | None = None  # hides among the last keys: (B, queries, queries), flat if packed
+    sinks: Tensor | None = None  # (N,): one more score, whose value is 0
+
+    # Integer keys stand for (key + offset) * scale, and so do values. These four are (B or 1,
+    # keys or 1, G or 1, D or 1), with keys counted as for `hidden`. With `scales_by_slot` their
+    # first two axes are instead those of the pool.
+    key_scale: Tensor | None = None
+    key_offset: Tensor | None = None
+    value_scale: Tensor | None = None
+    value_offset: Tensor | None = None
+    scales_by_slot: bool = False
+    # For an int8 query. The first two multiply both products of the scores. Softmax's weights are
+    # multiplied by the third and rounded to int8.
+    query_scale: Tensor | None = None  # (B or 1, rows, N), float32
+    score_scale: Tensor | None = None  # (1,)
+    weight_scale: Tensor | None = None  # (1,)
+    # The result is rounded from out * scale + offset. They are (N or 1, Dv or 1).
+    out_scale: Tensor | None = None
+    out_offset: Tensor | None = None
+
+    # Keys that precede each sequence's own, laid out like `key` with a batch of 1.
+    key_prefix: Tensor | None = None
+    value_prefix: Tensor | None = None
+    # int64 (1,). The sequences end this far before their storage does, or at its end if negative.
+    # If a sequence's keys would then start before its storage, it has none.
+    query_padding: Tensor | None = None
+    key_padding: Tensor | None = None
+
+    @property
+    def is_common(self) -> bool:
+        """Whether it is of the forms that both engines have a kernel for.
+
+        Those have no offsets, tree, prefix or padded queries, and no rounding but to the type of
+        `out`. Their keys and values are of the query's type, or int8 with scales that are the same
+        for every token. They have a `key_padding` only in decoding, and no empty tensor.
+        """
+        rare = (
+            *(self.key_offset, self.value_offset, self.tree, self.key_prefix),
+            *(self.query_padding, self.weight_scale, self.out_scale),
+        )
+        scales = (self.key_scale, self.value_scale)
+        return (
+            all(each is None for each in rare)
+            and all(each is None or each.shape[:2] == (1, 1) for each in scales)
+            and self.out.dtype in FLOATS
+            and self.key.dtype in (self.query.dtype, torch.int8)
+            and (self.key_padding is None or self.query.size(1) == 1)
+            and all(each.numel() for each in (self.out, self.query, self.key, self.value))
+        )

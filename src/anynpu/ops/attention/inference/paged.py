@@ -1,0 +1,97 @@
+"""`_npu_paged_attention`: one query for each sequence, against (blocks, P, G, D) pools."""
+
+import torch
+from torch import Tensor
+
+from anynpu.ops.attention.inference.arguments import Arguments, Dialect
+from anynpu.ops.attention.inference.contract import describe
+from anynpu.ops.attention.inference.launch import launch
+from anynpu.ops.attention.inference.operators import workspace_like
+from anynpu.ops.attention.inference.shapes import shapes_of
+from anynpu.ops.registry import device_operator
+
+_PAGED = Dialect(
+    "_npu_paged_attention",
+    keywords=(),
+    renames={
+        "key_cache": "key",
+        "value_cache": "value",
+        "num_kv_heads": "num_key_value_heads",
+        "context_lens": "actual_seq_lengths_kv",
+    },
+)
+_ARGUMENTS = (
+    "Tensor query, Tensor key_cache, Tensor value_cache, int num_kv_heads, int num_heads, "
+    "float scale_value, Tensor block_table, Tensor context_lens"
+)
+
+
+@device_operator(
+    f"_npu_paged_attention({_ARGUMENTS}, Tensor(a!) out, *, Tensor? workspace=None) -> ()",
+    fake=lambda *_, **__: None,
+)
+def _paged_attention(
+    query: Tensor,
+    key_cache: Tensor,
+    value_cache: Tensor,
+    num_kv_heads: int,
+    num_heads: int,
+    scale_value: float,
+    block_table: Tensor,
+    context_lens: Tensor,
+    out: Tensor,
+    *,
+    workspace: Tensor | None = None,
+) -> None:
+    check = _PAGED.check
+    on_device = None if context_lens.is_cpu else context_lens
+    pools = {"key_cache": key_cache, "value_cache": value_cache}
+    check.on_one_npu(query=query, **pools, block_table=block_table, context_lens=on_device, out=out)
+    check.same_float_dtype(query=query, **pools, out=out)
+    if query.dim() != 3 or query.size(1) != num_heads:
+        check.fail(
+            f"query must have shape (sequences, num_heads, head size) with num_heads {num_heads}, "
+            f"but has {tuple(query.shape)}"
+        )
+    for name, pool in pools.items():
+        if pool.dim() != 4 or pool.shape[:3] != (*key_cache.shape[:2], num_kv_heads):
+            check.fail(
+                f"both caches must have shape (blocks, block size, num_kv_heads, head size) with "
+                f"num_kv_heads {num_kv_heads}, but {name} has {tuple(pool.shape)}"
+            )
+    if key_cache.size(3) != query.size(2) or out.shape != (*query.shape[:2], value_cache.size(3)):
+        check.fail(
+            f"key_cache must have query's head size, and out query's shape with value_cache's head "
+            f"size, but query, key_cache, value_cache and out have shapes "
+            f"{[tuple(each.shape) for each in (query, key_cache, value_cache, out)]}"
+        )
+    batch, integers = (
+        len(query),
+        (torch.int32,) if on_device is not None else (torch.int32, torch.int64),
+    )
+    if context_lens.dim() != 1 or len(context_lens) < batch or context_lens.dtype not in integers:
+        check.fail(
+            f"context_lens must hold an int32 for each of {batch} sequences, but is "
+            f"{context_lens.dtype} of shape {tuple(context_lens.shape)}"
+        )
+
+    given = Arguments(
+        _PAGED,
+        query.unsqueeze(1),
+        key_cache.transpose(1, 2),
+        value_cache.transpose(1, 2),
+        actual_seq_lengths_kv=context_lens,
+        block_table=block_table,
+        num_heads=num_heads,
+        scale=scale_value,
+        input_layout="BSND",
+        num_key_value_heads=num_kv_heads,
+        block_size=key_cache.size(1),
+    )
+    lengths = None if on_device is None else on_device[:batch]
+    launch(describe(given, shapes_of(given), out.unsqueeze(1), out, lengths))
+
+
+device_operator(
+    f"_npu_paged_attention_get_workspace({_ARGUMENTS}, Tensor out) -> Tensor", fake=workspace_like
+)(workspace_like)
