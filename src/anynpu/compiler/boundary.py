@@ -14,6 +14,7 @@ from torch.utils._pytree import tree_leaves
 from anynpu.compiler import fakes, nodes, symbols
 from anynpu.compiler.graphed import Profile
 from anynpu.compiler.symbols import SYMBOLIC, expression
+from anynpu.graphs.records import is_npu_tensor
 from anynpu.native import core
 
 
@@ -49,8 +50,8 @@ class TracedBoundary:
         return Profile(
             device=fakes.npu_indices(self._values)[0],
             sizes=symbols.sources(self._inputs),
-            npu_inputs=tuple(i for i, value in tensors.items() if value.is_npu),
-            host_inputs=tuple(i for i, value in tensors.items() if not value.is_npu),
+            npu_inputs=tuple(i for i, value in tensors.items() if is_npu_tensor(value)),
+            host_inputs=tuple(i for i, value in tensors.items() if not is_npu_tensor(value)),
             obstacle=self._obstacle(),
         )
 
@@ -67,7 +68,7 @@ class TracedBoundary:
     def _obstacle(self) -> str | None:
         if len(set(fakes.npu_indices(self._values))) > 1:
             return "it uses several devices"
-        if any(torch.is_tensor(value) and not value.is_npu for value in self._computed):
+        if any(torch.is_tensor(value) and not is_npu_tensor(value) for value in self._computed):
             return "it computes on the CPU"
         if _depends_on_data(self._values):
             return "a shape or a number in it depends on data"

@@ -113,7 +113,7 @@ class GraphedFunction:
         if recording is None:
             return self._run(inputs)
         updates = self._profile.updates
-        return recording.replay(inputs, updates and symbols.evaluate(updates, inputs))
+        return recording.replay(inputs, symbols.evaluate(updates, inputs) if updates else None)
 
     def _record(self, known: _AtOneSize, inputs: list[Any], place: Any) -> Recording | None:
         in_place = tuple(

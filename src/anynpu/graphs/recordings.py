@@ -16,7 +16,7 @@ import torch
 
 from anynpu.device import streams
 from anynpu.graphs.capture import NPUGraph, graph_pool_handle
-from anynpu.graphs.records import UpdateInput
+from anynpu.graphs.records import UpdateInput, is_npu_tensor
 from anynpu.native import core
 
 Run = Callable[[list[Any]], Sequence[Any]]
@@ -72,7 +72,7 @@ class Recording:
         own_inputs = list(inputs)
         self._copied = []
         for position in sorted({*range(len(inputs))} - {*in_place}):
-            if torch.is_tensor(given := inputs[position]) and given.is_npu:
+            if is_npu_tensor(given := inputs[position]):
                 own_inputs[position] = given.new_empty_strided(given.shape, given.stride())
                 self._copied.append(position)
         self._buffers = [_unexpanded(own_inputs[position]) for position in self._copied]
@@ -131,13 +131,13 @@ class Recording:
         for position, output in enumerate(outputs):
             if not torch.is_tensor(output):
                 continue
-            if not output.is_npu:
+            if output.device.type != "npu":
                 raise RuntimeError(f"one of its results is on {output.device}")
             owner = owners.get((output.untyped_storage().data_ptr(), output.dtype))
             if owner is None or output.numel() == 0:
                 self._lent.append(position)
             else:
-                shift = output.storage_offset() - in_place[owner].storage_offset()
+                shift = int(output.storage_offset() - in_place[owner].storage_offset())
                 self._views[position] = _ViewOfInput(owner, output.shape, output.stride(), shift)
         lent = [outputs[position] for position in self._lent]
         self.lease = core.Lease(lent)

@@ -39,7 +39,10 @@ def save_npugraph_tensor(
     registry.check_active("save_npugraph_tensor")
     if isinstance(save_path, os.PathLike):
         save_path = save_path.__fspath__()
-    torch.ops.npu.save_npugraph_tensor(input, save_path=save_path, overwrite=overwrite)
+    # PyTorch would try each overload, and wait for the device to quote a list in the first's error.
+    overloads = torch.ops.npu.save_npugraph_tensor
+    save = overloads.default if isinstance(input, torch.Tensor) else overloads.tensor_list
+    save(input, save_path=save_path, overwrite=overwrite)
 
 
 @registry.host_operator("print_npugraph_tensor")
@@ -112,7 +115,7 @@ def _staged(tensor: torch.Tensor) -> torch.Tensor:
     return host.copy_(tensor, non_blocking=True)
 
 
-def _deliver(handle: _Handler, copies: list[object], *_kept_alive: torch.Tensor) -> None:
+def _deliver(handle: _Handler, copies: Sequence[object], *_kept_alive: torch.Tensor) -> None:
     # The main thread may be anywhere, such as inside a tracer.
     with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
-        handle(snapshots.materialize(copies))
+        handle(snapshots.materialize(list(copies)))
