@@ -45,8 +45,8 @@ format: $(VENV)/.lint ## Format the Python and the C++
 	$(BIN)/ruff format .
 	$(BIN)/clang-format -i $(CXX_SOURCES)
 
-native: $(VENV)/.package ## Build the native core, if its sources have changed
-	$(BIN)/python -c "import anynpu"
+native: $(VENV)/.package ## Build the native core and the cpu engine's kernels, if they have changed
+	$(BIN)/python -m anynpu.native.kernels
 
 clean: ## Remove the virtual environment and the build products
 	rm -rf .venv build dist src/*.egg-info

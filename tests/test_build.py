@@ -1,5 +1,6 @@
 """The build on first use, with a shell script for a compiler."""
 
+import dataclasses
 import os
 import subprocess
 import sys
@@ -9,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from anynpu.native import build
+from anynpu.native import build, core
 
 # It logs each call, waits while `pause` exists, and makes the file after -o.
 COMPILER = """#!/bin/sh
@@ -22,7 +23,7 @@ while [ $# -gt 1 ]; do
   shift
 done
 """
-LIBRARIES = {build.CORE_LIBRARY, build.PYTHON_MODULE}
+LIBRARIES = {"libtorch_npu.so", "_core.so"}
 
 
 @pytest.fixture
@@ -56,9 +57,9 @@ def wait_for(condition):
 
 
 def test_the_core_is_built_once_with_a_progress_line(cache, tmp_path, capsys):
-    folder = build.ensure_built(cache)
+    folder = build.ensure_built(core.LIBRARY, cache)
     assert "building the native core" in capsys.readouterr().err
-    assert build.ensure_built(cache) == folder and not capsys.readouterr().err
+    assert build.ensure_built(core.LIBRARY, cache) == folder and not capsys.readouterr().err
     assert set(os.listdir(folder)) == LIBRARIES and count_builds(tmp_path) == 1
 
 
@@ -67,7 +68,7 @@ def test_pytorch_the_compiler_and_the_source_each_select_a_build(
 ):
     header = tmp_path / "csrc" / "a.h"
     header.parent.mkdir()
-    monkeypatch.setattr(build, "SOURCE_ROOT", header.parent)
+    library = dataclasses.replace(core.LIBRARY, sources=header.parent)
     folders = set()
     for change in (
         lambda: header.write_text("int a;"),
@@ -77,17 +78,17 @@ def test_pytorch_the_compiler_and_the_source_each_select_a_build(
         lambda: monkeypatch.setattr(torch, "__version__", "2.12.99"),
     ):
         change()
-        folders.add(build.build_folder(cache, build.Compiler.find()))
+        folders.add(build.build_folder(library, cache, build.Compiler.find()))
     assert len(folders) == 5
 
 
 def test_concurrent_first_uses_share_one_build(cache, tmp_path, capsys):
     (tmp_path / "pause").touch()
     with ThreadPoolExecutor(2) as threads:
-        first = threads.submit(build.ensure_built, cache)
+        first = threads.submit(build.ensure_built, core.LIBRARY, cache)
         try:
             wait_for((tmp_path / "calls").exists)
-            second = threads.submit(build.ensure_built, cache)
+            second = threads.submit(build.ensure_built, core.LIBRARY, cache)
             wait_for(lambda: "waiting for another process" in capsys.readouterr().err)
         finally:
             (tmp_path / "pause").unlink()
@@ -106,31 +107,31 @@ def test_a_killed_build_harms_no_later_one(cache, tmp_path):
             process.kill()
     assert len(folders_in(cache)) == 1
     (tmp_path / "pause").unlink()
-    folder = build.ensure_built(cache)
+    folder = build.ensure_built(core.LIBRARY, cache)
     assert folders_in(cache) == [folder] and set(os.listdir(folder)) == LIBRARIES
 
 
 def test_a_failed_build_shows_the_compilers_words_and_leaves_nothing(cache, tmp_path):
     (tmp_path / "broken").touch()
     with pytest.raises(build.BuildError, match="error: a complaint"):
-        build.ensure_built(cache)
+        build.ensure_built(core.LIBRARY, cache)
     assert folders_in(cache) == []
     (tmp_path / "broken").unlink()
-    assert set(os.listdir(build.ensure_built(cache))) == LIBRARIES
+    assert set(os.listdir(build.ensure_built(core.LIBRARY, cache))) == LIBRARIES
 
 
 def test_a_build_that_lost_a_file_is_made_again(cache):
-    (build.ensure_built(cache) / build.CORE_LIBRARY).unlink()
-    assert set(os.listdir(build.ensure_built(cache))) == LIBRARIES
+    (build.ensure_built(core.LIBRARY, cache) / "libtorch_npu.so").unlink()
+    assert set(os.listdir(build.ensure_built(core.LIBRARY, cache))) == LIBRARIES
 
 
 def test_a_cache_that_cannot_be_written_names_the_setting(cache):
     cache.touch()
     with pytest.raises(build.BuildError, match="Set ANYNPU_CACHE_DIR"):
-        build.ensure_built(cache)
+        build.ensure_built(core.LIBRARY, cache)
 
 
 def test_missing_python_headers_name_the_package(cache, tmp_path, monkeypatch):
     monkeypatch.setattr(build.sysconfig, "get_path", lambda name: str(tmp_path))
     with pytest.raises(build.BuildError, match="python3-dev"):
-        build.ensure_built(cache)
+        build.ensure_built(core.LIBRARY, cache)

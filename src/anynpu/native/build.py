@@ -1,7 +1,8 @@
-"""Builds the C++ core against the installed PyTorch, once, into a cache shared by processes."""
+"""Builds C++ libraries against the installed PyTorch, once, into a cache shared by processes."""
 
 import fcntl
 import hashlib
+import inspect
 import os
 import shlex
 import shutil
@@ -10,17 +11,16 @@ import sys
 import sysconfig
 import tempfile
 import time
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
 import torch
 
-SOURCE_ROOT = Path(__file__).parent / "csrc"
-CORE_LIBRARY = "libtorch_npu.so"
-PYTHON_MODULE = "_core.so"
-
 _TORCH_ROOT = Path(torch.__file__).parent
+TORCH_LIBRARIES = ("-L", str(_TORCH_ROOT / "lib"), "-lc10", "-ltorch_cpu")
+
 _COMPILE_FLAGS = ("-std=c++20", "-O2", "-DNDEBUG", "-fPIC", "-fvisibility=hidden")
 # Every operator makes dozens of small calls, within the core and into PyTorch. Keep them direct.
 _CALL_FLAGS = ("-fno-semantic-interposition", "-fno-plt")
@@ -29,7 +29,7 @@ _MAX_JOBS = 8
 
 
 class BuildError(RuntimeError):
-    """The native core could not be built."""
+    """A native library could not be built."""
 
 
 @dataclass(frozen=True)
@@ -61,18 +61,32 @@ class Compiler:
         )
         if done.returncode:
             raise BuildError(
-                f"The C++ compiler failed while building anynpu's core.\n"
+                f"The C++ compiler failed while building anynpu.\n"
                 f"$ {shlex.join(command)}\n{done.stdout}"
             )
         return done.stdout
 
 
-def build_folder(cache: Path, compiler: Compiler) -> Path:
-    """Where the build for this PyTorch, Python, compiler and source is kept."""
+@dataclass(frozen=True)
+class Library:
+    """What to build. Each file or folder directly under `sources` is compiled as one unit."""
+
+    title: str
+    sources: Path
+    products: tuple[str, ...]
+    # Makes the products in a folder, from the object file of each unit.
+    link: Callable[[Path, dict[str, Path], Compiler], None]
+    flags: tuple[str, ...] = ()
+    needs_python: bool = False
+
+
+def build_folder(library: Library, cache: Path, compiler: Compiler) -> Path:
+    """Where the build for this PyTorch, Python, compiler, flags and source is kept."""
     abi = sysconfig.get_config_var("SOABI")
     identity = (torch.__version__, torch.version.git_version, abi, compiler.fingerprint())
-    digest = hashlib.sha256(repr(identity).encode())
-    for path in [Path(__file__), *sorted(SOURCE_ROOT.rglob("*.*"))]:
+    digest = hashlib.sha256(repr((identity, library.flags)).encode())
+    sources = (path for path in library.sources.rglob("*") if path.suffix in (".h", ".cpp"))
+    for path in [Path(__file__), Path(inspect.getfile(library.link)), *sorted(sources)]:
         digest.update(path.read_bytes())
     return (
         cache
@@ -80,15 +94,15 @@ def build_folder(cache: Path, compiler: Compiler) -> Path:
     )
 
 
-def ensure_built(cache: Path) -> Path:
-    """Returns the folder that holds the two libraries, building them if need be.
+def ensure_built(library: Library, cache: Path) -> Path:
+    """Returns the folder that holds the library's products, building them if need be.
 
     The folder appears by a rename, so it is never half built. The kernel drops the lock when its
     holder dies, so a killed build blocks nobody.
     """
     compiler = Compiler.find()
-    folder = build_folder(cache, compiler)
-    if _is_whole(folder):
+    folder = build_folder(library, cache, compiler)
+    if _is_whole(library, folder):
         return folder
     try:
         cache.mkdir(parents=True, exist_ok=True)
@@ -102,17 +116,18 @@ def ensure_built(cache: Path) -> Path:
         try:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
-            _report("waiting for another process to build the native core\n")
+            _report(f"waiting for another process to build {library.title}\n")
             fcntl.flock(lock, fcntl.LOCK_EX)
-        if not _is_whole(folder):
-            _check_python_headers()
-            _build(folder, compiler)
+        if not _is_whole(library, folder):
+            if library.needs_python:
+                _check_python_headers()
+            _build(library, folder, compiler)
     return folder
 
 
-def _is_whole(folder: Path) -> bool:
+def _is_whole(library: Library, folder: Path) -> bool:
     """A cache cleaner may have removed the files and left the folder."""
-    return (folder / CORE_LIBRARY).exists() and (folder / PYTHON_MODULE).exists()
+    return all((folder / product).exists() for product in library.products)
 
 
 def _check_python_headers() -> None:
@@ -124,7 +139,7 @@ def _check_python_headers() -> None:
         )
 
 
-def _build(folder: Path, compiler: Compiler) -> None:
+def _build(library: Library, folder: Path, compiler: Compiler) -> None:
     # A killed build's compilers may still be writing, so every attempt has a folder of its own.
     for abandoned in folder.parent.glob(f"{folder.name}.partial-*"):
         shutil.rmtree(abandoned, ignore_errors=True)
@@ -132,10 +147,10 @@ def _build(folder: Path, compiler: Compiler) -> None:
     work = Path(tempfile.mkdtemp(prefix=f"{folder.name}.partial-", dir=folder.parent))
     (work / "lib").mkdir()
     started = time.monotonic()
-    _report(f"building the native core for PyTorch {torch.__version__}, once ")
+    _report(f"building {library.title} for PyTorch {torch.__version__}, once ")
     try:
-        objects = _compile(work, compiler)
-        _link(work / "lib", objects, compiler)
+        objects = _compile(library, work, compiler)
+        library.link(work / "lib", objects, compiler)
         (work / "lib").rename(folder)
         sys.stderr.write(f" {time.monotonic() - started:.0f} s")
     finally:
@@ -143,24 +158,25 @@ def _build(folder: Path, compiler: Compiler) -> None:
         shutil.rmtree(work, ignore_errors=True)
 
 
-def _compile(work: Path, compiler: Compiler) -> dict[str, Path]:
+def _compile(library: Library, work: Path, compiler: Compiler) -> dict[str, Path]:
     """Compiles each folder as one unit: most of the time goes on PyTorch's headers."""
     units: dict[str, list[Path]] = {}
-    for source in sorted(SOURCE_ROOT.rglob("*.cpp")):
-        units.setdefault(source.relative_to(SOURCE_ROOT).parts[0], []).append(source)
+    for source in sorted(library.sources.rglob("*.cpp")):
+        units.setdefault(source.relative_to(library.sources).parts[0], []).append(source)
     flags: list[str | Path] = [
         *_COMPILE_FLAGS,
         *_CALL_FLAGS,
+        *library.flags,
         f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}",
-        *("-I", SOURCE_ROOT),
+        *("-I", library.sources),
         *("-isystem", _TORCH_ROOT / "include"),
         *("-isystem", sysconfig.get_path("include")),
     ]
 
     def compile_unit(name: str) -> Path:
         unit = work / f"{name}.cpp"
-        includes = (f'#include "{path.relative_to(SOURCE_ROOT)}"\n' for path in units[name])
-        unit.write_text("".join(includes))
+        paths = (path.relative_to(library.sources) for path in units[name])
+        unit.write_text("".join(f'#include "{path}"\n' for path in paths))
         compiler.run(*flags, "-c", unit.name, folder=work)  # a relative name suits ccache
         sys.stderr.write(".")
         sys.stderr.flush()
@@ -170,22 +186,6 @@ def _compile(work: Path, compiler: Compiler) -> dict[str, Path]:
     names = sorted(units, key=lambda name: -sum(path.stat().st_size for path in units[name]))
     with ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), _MAX_JOBS)) as pool:
         return dict(zip(names, pool.map(compile_unit, names), strict=True))
-
-
-def _link(folder: Path, objects: dict[str, Path], compiler: Compiler) -> None:
-    torch_libraries = ("-L", _TORCH_ROOT / "lib", "-lc10", "-ltorch_cpu")
-    binding = objects.pop("python")
-    compiler.run(
-        *("-shared", "-o", folder / CORE_LIBRARY, f"-Wl,-soname,{CORE_LIBRARY}"),
-        *objects.values(),
-        *torch_libraries,
-        "-Wl,--no-undefined",
-    )
-    compiler.run(
-        *("-shared", "-o", folder / PYTHON_MODULE, binding, folder / CORE_LIBRARY),
-        *torch_libraries,
-        *("-ltorch_python", "-Wl,-rpath,$ORIGIN"),
-    )
 
 
 def _report(message: str) -> None:
