@@ -398,6 +398,18 @@ def test_errors_of_capture_begin_in_order(monkeypatch):
         capture(lambda: None, pool=(1, 1))
 
 
+def test_a_queued_task_cannot_capture(hold):
+    def run(inputs):
+        with npu.stream(npu.Stream()):
+            npu.NPUGraph().capture_begin()
+
+    gate = hold()
+    core.Task(run, device=0, allocate_outputs=lambda inputs: []).submit([])
+    gate.open()
+    with pytest.raises(RuntimeError, match="cannot be captured by code that a replay or a held"):
+        npu.synchronize()
+
+
 def leave_unjoined():
     side = npu.Stream()
     side.wait_stream(npu.current_stream())

@@ -1,4 +1,5 @@
 import copy
+import gc
 
 import pytest
 import torch
@@ -133,6 +134,23 @@ def test_one_function_with_the_weights_of_several_layers(graphed, calls):
     assert calls().count("C") <= 4
 
 
+def test_recordings_go_with_their_weights(graphed, calls):
+    fast, kept, allocated = graphed(lambda model, x: model(x).tanh()), [], []
+    for _ in range(4):
+        model, x = nn.Sequential(nn.Linear(512, 512), nn.Linear(512, 2)).npu(), on_npu(64, 512)
+        for _ in range(3):
+            y = fast(model, x)
+            y.sum().backward()
+        kept.append((y.detach(), model(x).tanh().detach().cpu()))
+        del model, y
+        gc.collect()
+        allocated.append(npu.memory_allocated())
+    assert calls().count("C") == 8
+    assert allocated[-1] - allocated[1] < 64 * 512 * 4  # less than one model's activations
+    for actual, expected in kept:
+        assert_close(actual.cpu(), expected)
+
+
 def test_random_numbers_are_those_of_an_uncaptured_call(graphed):
     fast, x = graphed(lambda x: torch.dropout(x, 0.5, True)), on_npu(256)
     results = []
@@ -163,6 +181,22 @@ def test_inside_a_users_capture(graphed, calls):
     graph.replay()
     assert_close(y, x.cos() + 1)
     assert calls() == "CR"
+
+
+def test_inside_a_task(graphed, hold):
+    inner = graphed(lambda x: x.sin())
+
+    @torch.library.custom_op("compiled_updates::nested", mutates_args=())
+    def nested(x: torch.Tensor) -> torch.Tensor:
+        return inner(x).clone()
+
+    nested.register_fake(torch.empty_like)
+    outer = torch.compile(lambda x: nested(x) + 1)
+    outer(on_npu(4))
+    inputs, gate = [on_npu(4) for _ in range(4)], hold()
+    outputs = [outer(x) for x in inputs]
+    gate.open()
+    assert_close(outputs, [x.sin() + 1 for x in inputs])
 
 
 @pytest.mark.parametrize(

@@ -18,7 +18,7 @@ from anynpu.native import core
 log = logging.getLogger(__name__)
 
 # For one function at one size. More means that its "static" inputs keep moving.
-_MAX_RECORDINGS = 256
+_MAX_CAPTURES = 256
 
 
 @dataclass(frozen=True)
@@ -59,6 +59,7 @@ class _AtOneSize:
     recordings: dict[tuple[int, ...], dict[tuple[int, ...], Recording]] = field(
         default_factory=dict
     )
+    captures: int = 0
     is_skipped: bool = False
 
     def find(self, inputs: Sequence[Any]) -> Recording | None:
@@ -93,7 +94,7 @@ class GraphedFunction:
 
     def __call__(self, inputs: list[Any]) -> Sequence[Any]:
         device = self._profile.device
-        if core.is_recording(device):
+        if core.is_recording(device) or core.in_task():
             return self._run(inputs)
         # Backward graphs have a lane of their own, so that a forward leaves gradients in place.
         lane = (device, core.current_stream_id(device), threading.get_ident(), self._is_backward)
@@ -116,26 +117,36 @@ class GraphedFunction:
         return recording.replay(inputs, symbols.evaluate(updates, inputs) if updates else None)
 
     def _record(self, known: _AtOneSize, inputs: list[Any], place: Any) -> Recording | None:
+        lane = _lanes.setdefault(place, Lane())
+        self._lanes.add(lane)
+        lane.reclaim_from_dropped_recordings()
         in_place = tuple(
             position
             for position in self._profile.npu_inputs
             if position in self._static or recordings.is_at_fixed_address(inputs[position])
         )
+        by_address = known.recordings.setdefault(in_place, {})
+        addresses = _addresses(inputs, in_place)
         try:
             if not self._mutated <= {*in_place}:
                 raise RuntimeError("it mutates an input that has no fixed address")
-            if sum(map(len, known.recordings.values())) >= _MAX_RECORDINGS:
+            if known.captures >= _MAX_CAPTURES:
                 raise RuntimeError("the addresses of its weights keep changing")
-            lane = _lanes.setdefault(place, Lane())
-            self._lanes.add(lane)
             recording = Recording(
-                self._run, inputs, in_place, lane, self._profile.device, bool(self._profile.updates)
+                self._run,
+                inputs,
+                in_place,
+                lane,
+                self._profile.device,
+                updatable=bool(self._profile.updates),
+                drop=lambda: by_address.pop(addresses, None),
             )
         except RuntimeError as error:
             known.is_skipped = True
             report_skip(str(error))
             return None
-        known.recordings.setdefault(in_place, {})[_addresses(inputs, in_place)] = recording
+        known.captures += 1
+        by_address[addresses] = recording
         return recording
 
 

@@ -46,6 +46,10 @@ class _NPUGraph:
         mode = _error_mode(capture_error_mode)
         _check_environment()
         streams.own_or_current(None, "capture_begin")
+        if core.in_task():
+            raise RuntimeError(
+                "An NPU graph cannot be captured by code that a replay or a held stream is running."
+            )
         self._graph.capture_begin(_checked_pool(pool), mode)
 
     def capture_end(self) -> None:

@@ -4,6 +4,7 @@
 
 from anynpu.device.streams import is_current_stream_capturing
 from anynpu.graphs import snapshots
+from anynpu.graphs.callables import make_graphed_callables
 from anynpu.graphs.capture import NPUGraph, graph, graph_pool_handle
 from anynpu.graphs.groups import (
     graph_task_group_begin,

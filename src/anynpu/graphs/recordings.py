@@ -10,7 +10,7 @@ import threading
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -23,8 +23,17 @@ Run = Callable[[list[Any]], Sequence[Any]]
 
 _capture_lock = threading.Lock()  # there is one capture stream
 _capture_order = itertools.count()
-# The addresses that recordings read or write in place. A tensor there need not be copied in.
-_fixed_addresses: "weakref.WeakValueDictionary[int, Recording]" = weakref.WeakValueDictionary()
+# The addresses that recordings read or write in place. A tensor there need not be copied in. Each
+# stays fixed while its owner lives: the recording that lends it out, or else a weight's storage.
+_owners: weakref.WeakValueDictionary[int, object] = weakref.WeakValueDictionary()
+
+
+class _Loan(NamedTuple):
+    """It outlasts its recording, since earlier ones can still overwrite what the caller has."""
+
+    order: int
+    lease: "core.Lease"
+    lender: "weakref.ref[Recording]"
 
 
 @dataclass(eq=False)
@@ -32,12 +41,17 @@ class Lane:
     """Recordings that share a pool, and so must replay one after another."""
 
     pool: tuple[int, int] = field(default_factory=graph_pool_handle)
-    lenders: list["Recording"] = field(default_factory=list)  # in the order of their capture
+    loans: list[_Loan] = field(default_factory=list)  # in the order of their capture
 
-    def make_way_for(self, recording: "Recording") -> None:
-        while self.lenders and self.lenders[-1].order >= recording.order:
-            self.lenders.pop().lease.evict()
-        self.lenders.append(recording)
+    def make_way_for(self, loan: _Loan) -> None:
+        while self.loans and self.loans[-1].order >= loan.order:
+            self.loans.pop().lease.evict()
+        self.loans.append(loan)
+
+    def reclaim_from_dropped_recordings(self) -> None:
+        for loan in [each for each in self.loans if each.lender() is None]:
+            loan.lease.evict()
+            self.loans.remove(loan)
 
 
 @dataclass(frozen=True)
@@ -53,11 +67,18 @@ class _ViewOfInput:
 
 
 def is_at_fixed_address(tensor: torch.Tensor) -> bool:
-    return tensor.data_ptr() in _fixed_addresses
+    return tensor.data_ptr() in _owners
+
+
+def _owner_of(tensor: torch.Tensor) -> object:
+    return _owners.setdefault(tensor.data_ptr(), tensor.untyped_storage())
 
 
 class Recording:
-    """One capture. The npu inputs at `in_place` must be at the same addresses in every call."""
+    """One capture. The npu inputs at `in_place` must be at the same addresses in every call.
+
+    It keeps their memory alive, so it calls `drop` when the owner of one has gone.
+    """
 
     def __init__(
         self,
@@ -67,6 +88,7 @@ class Recording:
         lane: Lane,
         device: int,
         updatable: bool,
+        drop: Callable[[], object],
     ) -> None:
         self._lane = weakref.proxy(lane)
         own_inputs = list(inputs)
@@ -80,14 +102,19 @@ class Recording:
 
         self.graph = NPUGraph()
         self.graph.auto_dispatch_capture = updatable
-        outputs = self._capture(run, own_inputs, device)
+        order, outputs = self._capture(run, own_inputs, device)
         self._sort_outputs(outputs, {position: inputs[position] for position in in_place})
+        lent = [outputs[position] for position in self._lent]
+        self._loan = _Loan(order, core.Lease(lent), weakref.ref(self))
+        owners = [_owner_of(inputs[position]) for position in in_place if inputs[position].numel()]
+        self._watchers = [weakref.ref(owner, lambda _: drop()) for owner in owners]
+        _owners.update({each.data_ptr(): self for each in lent if each.numel()})
 
     def replay(self, inputs: list[Any], updates: Sequence[UpdateInput] | None) -> list[Any]:
         """Empties `inputs`, as compiled code does."""
         if updates:
             self.graph.update(updates)
-        self._lane.make_way_for(self)
+        self._lane.make_way_for(self._loan)
         if self._copied:
             sources = [inputs[position] for position in self._copied]
             if self._has_expanded_input:
@@ -99,23 +126,23 @@ class Recording:
             update_stream = self.graph.graph_dispatch_mode.update_stream
             update_stream.wait_stream(streams.current_stream(update_stream.device_index))
         outputs = list(self._constant_outputs)
-        for position, tensor in zip(self._lent, self.lease.take(), strict=True):
+        for position, tensor in zip(self._lent, self._loan.lease.take(), strict=True):
             outputs[position] = tensor
         for position, view in self._views.items():
             outputs[position] = view.of(inputs)
         inputs.clear()
         return outputs
 
-    def _capture(self, run: Run, inputs: list[Any], device: int) -> Sequence[Any]:
+    def _capture(self, run: Run, inputs: list[Any], device: int) -> tuple[int, Sequence[Any]]:
         stream = streams.reserved_stream(streams.Reserved.COMPILED_CAPTURE, device)
         with _capture_lock, streams.stream(stream):
-            self.order = next(_capture_order)
+            order = next(_capture_order)
             self.graph.capture_begin(self._lane.pool, "thread_local")
             try:
                 if not self.graph.auto_dispatch_capture:
-                    return run(inputs)
+                    return order, run(inputs)
                 with self.graph.graph_dispatch_mode:
-                    return run(inputs)
+                    return order, run(inputs)
             finally:
                 self.graph.capture_end()
 
@@ -139,9 +166,6 @@ class Recording:
             else:
                 shift = int(output.storage_offset() - in_place[owner].storage_offset())
                 self._views[position] = _ViewOfInput(owner, output.shape, output.stride(), shift)
-        lent = [outputs[position] for position in self._lent]
-        self.lease = core.Lease(lent)
-        _fixed_addresses.update({each.data_ptr(): self for each in (*lent, *in_place.values())})
 
 
 def _unexpanded(tensor: torch.Tensor) -> torch.Tensor:
