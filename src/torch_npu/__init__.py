@@ -17,10 +17,13 @@ _OPERATORS = (
     "_npu_fused_infer_attention_score_v2_infer_output",
     "_npu_paged_attention",
     "_npu_paged_attention_get_workspace",
+    "_npu_reshape_and_cache",
+    "npu_attention_update",
     "npu_fused_infer_attention_score",
     "npu_fused_infer_attention_score_v2",
     "npu_incre_flash_attention",
     "npu_prompt_flash_attention",
+    "npu_scatter_pa_kv_cache",
 )
 globals().update({name: ops.packet(name) for name in _OPERATORS})
 
