@@ -282,31 +282,6 @@ def test_threads_can_update_different_graphs_at_once(x):
         assert_close(y.cpu(), two_layers(x.cpu(), [2, 3], [2, 3]))
 
 
-def test_a_handler_can_update_through_device_memory(x):
-    table, batches = torch.ones(2, 2, 1, device="npu"), []
-    rows = iter(table)
-
-    @register
-    class InMemory(Plain):
-        @classmethod
-        def prepare_capture(cls, func, args, kwargs):
-            mask = torch.arange(8, device="npu") < next(rows)
-            return func, (args[0] * mask, [8, 8]), kwargs
-
-        @classmethod
-        def prepare_update(cls, records, update_inputs):
-            batches.append(len(records))
-            lengths = torch.tensor([record.args[1] for record in records])
-            return lambda: table.copy_(lengths[..., None])
-
-    graph, y = capture(two_layers, x)
-    issued.clear()
-    replay_first(graph, [{"lengths": [2, 3]}, {"lengths": [4, 5]}])
-    assert not issued
-    assert batches == [2]
-    assert_close(y.cpu(), two_layers(x.cpu(), [2, 3], [4, 5]))
-
-
 @pytest.mark.parametrize("in_flight", [False, True])
 @pytest.mark.parametrize(
     ("handler", "bad", "message"),

@@ -13,7 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from anynpu.device import devices, streams
 from anynpu.graphs import groups
-from anynpu.graphs.handlers.npugraph_handler import Handler, handler_of
+from anynpu.graphs.handlers.npugraph_handler import Handler, handler_of, updatable_arguments
 from anynpu.graphs.records import (
     DispatchRecord,
     Operator,
@@ -22,6 +22,7 @@ from anynpu.graphs.records import (
     npu_tensors,
     recorded,
 )
+from anynpu.graphs.resident import Argument, Offer, ResidentLists
 from anynpu.native import core
 
 
@@ -40,6 +41,7 @@ class GraphDispatchMode(TorchDispatchMode):
         self.graph_dispatch_records: list[DispatchRecord] = []
         # One for each record, and one for each call that raised after its wait was captured.
         self.gates: list[groups.ExternalEvent] = []
+        self.resident_lists = ResidentLists()
         self._device: int | None = None
 
     @property
@@ -84,14 +86,25 @@ class GraphDispatchMode(TorchDispatchMode):
                 f"{handler.__name__}.prepare_capture replaced {called.__name__} with "
                 f"{func.__name__}, for which no handler is registered."
             )
+        lists, argument = self.resident_lists, _resident_argument(handler, func, args, kwargs)
+        offer = Offer(
+            lists.contents,
+            lambda count: lists.reserve(argument, self.update_stream, count) if argument else None,
+        )
         groups.graph_task_group_begin(stream)
         try:
-            result = func(*args, **kwargs)
+            with offer:
+                result = func(*args, **kwargs)
             # When it is issued again, the operator will allocate these somewhere else.
             allocated = allocated_tensors(result, (args, kwargs))
             outputs = [torch.empty_like(each).copy_(each) for each in allocated]
         finally:
             handle = groups.graph_task_group_end(stream)
+
+        if offer.taken:
+            handle.reads_resident_list = True
+            # For a program that opens the gates itself, and so never calls `update`.
+            lists.install(stream, handle.task_group)
 
         tensor_names = [key for key, value in kwargs.items() if npu_tensors(value)]
         record = DispatchRecord(
@@ -106,6 +119,7 @@ class GraphDispatchMode(TorchDispatchMode):
                 for tensor in npu_tensors((args, kwargs))
                 if not core.is_in_graph_pool(tensor)
             ],
+            slot=offer.taken,
         )
         self.graph_dispatch_records.append(record)
         fixed = dict(zip(map(id, allocated), outputs, strict=True))
@@ -129,6 +143,18 @@ def auto_dispatch(mode: GraphDispatchMode) -> Iterator[None]:
 @functools.cache
 def _update_stream(device: int) -> streams.Stream:
     return streams.reserved_stream(streams.Reserved.UPDATE, device)
+
+
+def _resident_argument(
+    handler: Handler, func: Operator, args: Sequence[Any], kwargs: dict[str, Any]
+) -> Argument | None:
+    """None unless the handler names one, and an update can replace it."""
+    key = vars(handler).get("RESIDENT_KEY")
+    if key is None or handler_of(func) is not handler:
+        return None
+    place = key if key in kwargs else (updatable_arguments(func) or {}).get(key)
+    is_given = place in kwargs or (isinstance(place, int) and place < len(args))
+    return Argument(handler, key, place) if place is not None and is_given else None
 
 
 def _is_captured(arguments: Any) -> bool:

@@ -1,7 +1,6 @@
 """Task groups, which later calls can replace, and the events that make a replay wait for that."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
 
 import torch
 
@@ -34,11 +33,17 @@ def record_all(events: Iterable[ExternalEvent], stream: torch.Stream) -> None:
     core.record_flags([event._flag for event in events], stream)
 
 
-@dataclass(frozen=True)
 class TaskGroupHandle:
     """`torch_npu._C._NPUTaskGroupHandle`."""
 
-    task_group: "core.GroupHandle"
+    def __init__(self, task_group: "core.GroupHandle") -> None:
+        self._task_group = task_group
+        # Whether the group's kernels read the graph's resident lists. See resident.py.
+        self.reads_resident_list = False
+
+    @property
+    def task_group(self) -> "core.GroupHandle":
+        return self._task_group
 
 
 def graph_task_group_begin(stream: torch.Stream) -> None:
@@ -57,6 +62,7 @@ def graph_task_update_begin(stream: torch.Stream, handle: TaskGroupHandle) -> No
             f"graph_task_update_begin takes a handle from graph_task_group_end, but got {handle!r}"
         )
     core.begin_update(own_or_current(stream, "graph_task_update_begin"), handle.task_group)
+    handle.reads_resident_list = False
 
 
 def graph_task_update_end(stream: torch.Stream) -> None:

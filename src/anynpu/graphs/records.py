@@ -9,6 +9,7 @@ import torch
 from torch.utils import _pytree as pytree
 
 from anynpu.graphs.groups import ExternalEvent, TaskGroupHandle
+from anynpu.graphs.resident import Slot
 from anynpu.native import core
 
 # An overload of `torch.ops`, or a packet of overloads.
@@ -27,6 +28,7 @@ class DispatchRecord:
     outputs: list[torch.Tensor] = field(default_factory=list)
     # Memory from outside the graph's pool, which the weak aliases above would let go.
     kept: list[torch.UntypedStorage] = field(default_factory=list)
+    slot: Slot | None = None
 
     def issue(self) -> None:
         result = self.op_cache_entry(*self.args, **self.kwargs)

@@ -1,98 +1,176 @@
 """`NPUGraph.update`. Every change is prepared before any is made, so it does all or nothing."""
 
+import struct
 import threading
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import torch
 
 from anynpu.device import streams
 from anynpu.graphs import groups
 from anynpu.graphs.dispatch import GraphDispatchMode
-from anynpu.graphs.handlers.npugraph_handler import Handler, handler_of
-from anynpu.graphs.records import DispatchRecord, UpdateInput, snapshot
+from anynpu.graphs.handlers.npugraph_handler import Handler, handler_of, updatable_arguments
+from anynpu.graphs.records import DispatchRecord, UpdateInput, is_npu_tensor, snapshot
+from anynpu.graphs.resident import Contents, Offer
 from anynpu.native import core
 
-_Batches = dict[Handler, tuple[list[DispatchRecord], list[UpdateInput]]]
+_Change = tuple[DispatchRecord, Handler, UpdateInput]
+# A record's arguments or keywords, a place among them, and its new value.
+_Assignment = tuple[Any, int | str, Any]
 
 # Graphs share their update stream, and a stream can have only one update open.
 _lock = threading.RLock()
 
 
 def update(mode: GraphDispatchMode, update_inputs: Sequence[UpdateInput]) -> None:
-    records, stream = mode.graph_dispatch_records, mode.update_stream
-    batches = _by_handler(records, _one_for_each(records, update_inputs))
-    if batches:
-        with _lock, streams.stream(stream):
-            before = [(record, record.args, record.kwargs) for record in records]
-            try:
-                _apply(batches, stream)
-            except BaseException:
-                for record, args, kwargs in before:
-                    record.args, record.kwargs = args, kwargs
-                raise
+    stream, lists = mode.update_stream, mode.resident_lists
+    changes = _changes(mode.graph_dispatch_records, update_inputs)
+    if changes:
+        with _lock:
+            contents = lists.contents.copy()
+            assignments, others = _write_resident_lists(changes, contents)
+            if assignments and not contents.is_within_limits():
+                # The operator is the one to say what is wrong.
+                contents, assignments, others = lists.contents.copy(), [], changes
+            if others:
+                _reissue(others, contents, stream)
+            for arguments, place, value in assignments:
+                arguments[place] = value
+            lists.contents = contents
+            lists.install(stream, changes[0][0].handle.task_group)
     groups.record_all(mode.gates, stream)
 
 
-def _one_for_each(
+def _changes(
     records: Sequence[DispatchRecord], update_inputs: Sequence[UpdateInput]
-) -> list[UpdateInput]:
+) -> list[_Change]:
     if not isinstance(update_inputs, list | tuple) or not all(
-        isinstance(each, Mapping) for each in update_inputs
+        issubclass(kind, Mapping) for kind in set(map(type, update_inputs))
     ):
         raise TypeError(f"NPUGraph.update takes a list of dicts, but got {update_inputs!r}")
-    if len(update_inputs) not in (1, len(records)):
+    if len(update_inputs) == 1:
+        update_inputs = [update_inputs[0]] * len(records)
+    if len(update_inputs) != len(records):
         raise RuntimeError(
             f"NPUGraph.update takes one dict for all records or one for each, but got "
             f"{len(update_inputs)} dicts for {len(records)} records."
         )
-    copies: list[UpdateInput] = [
-        {key: snapshot(value) for key, value in each.items()} for each in update_inputs
-    ]
-    return copies * len(records) if len(copies) == 1 else copies
-
-
-def _by_handler(records: Sequence[DispatchRecord], update_inputs: list[UpdateInput]) -> _Batches:
-    batches: _Batches = {}
-    for record, update_input in zip(records, update_inputs, strict=True):
-        handler = handler_of(record.op_cache_entry)
+    changes = []
+    operator = handler = None
+    for record, given in zip(records, update_inputs, strict=True):
+        if record.op_cache_entry is not operator:
+            operator = record.op_cache_entry
+            handler = handler_of(operator)
         if handler is None:
             raise RuntimeError(
                 f"NPUGraph.update: no handler is registered for {record.op_cache_entry.__name__}. "
                 "It has been removed since the capture."
             )
-        if update_input:
-            batch = batches.setdefault(handler, ([], []))
-            batch[0].append(record)
-            batch[1].append(update_input)
-    return batches
+        if given:
+            changes.append((record, handler, given))
+    return changes
 
 
-def _apply(batches: _Batches, stream: torch.Stream) -> None:
-    writes, replacements = [], []
+def _write_resident_lists(
+    changes: list[_Change], contents: Contents
+) -> tuple[list[_Assignment], list[_Change]]:
+    """Returns what the records must then remember, and the changes that need more than this.
+
+    It runs for every layer of every token, so it calls little.
+    """
+    assignments, others = [], []
+    memory, last_value, last_format = contents.values, None, None
+    for change in changes:
+        record, handler, given = change
+        slot = record.slot
+        if slot is None or slot.handler is not handler or not record.handle.reads_resident_list:
+            others.append(change)
+            continue
+        arguments: Any = record.args if type(slot.place) is int else record.kwargs
+        value = given.get(slot.key)
+        if type(value) is not type(arguments[slot.place]) or (
+            len(given) > 1 and _changes_more(record, given, slot.key)
+        ):
+            others.append(change)
+            continue
+        if value is not last_value or slot.format is not last_format:
+            try:
+                if type(value) is list:
+                    packed, kept = slot.format.pack(*value), value.copy()
+                else:
+                    packed, kept = slot.format.pack(*_integers(value)), snapshot(value)
+            except (struct.error, TypeError):
+                others.append(change)
+                continue
+            last_value, last_format = value, slot.format
+        memory[slot.span] = packed
+        assignments.append((arguments, slot.place, kept))
+    return assignments, others
+
+
+def _integers(value: Any) -> Any:
+    if isinstance(value, torch.Tensor):
+        is_host_list = value.is_cpu and value.dtype in (torch.int32, torch.int64)
+        return value.tolist() if is_host_list else None
+    return value
+
+
+def _changes_more(record: DispatchRecord, given: UpdateInput, resident_key: str) -> bool:
+    for key, value in given.items():
+        if key == resident_key:
+            continue
+        if key in record.kwargs:
+            if not _is_same(value, record.kwargs[key]):
+                return True
+        elif key in (updatable_arguments(record.op_cache_entry) or ()):
+            return True
+    return False
+
+
+def _is_same(new: Any, old: Any) -> bool:
+    if type(new) is list:
+        return type(old) is list and (not new or type(new[0]) is int) and new == old
+    if is_npu_tensor(new):
+        return is_npu_tensor(old) and _placement(new) == _placement(old)
+    return type(new) is type(old) and isinstance(new, int | float | str) and new == old
+
+
+def _placement(tensor: torch.Tensor) -> tuple[object, ...]:
+    return tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype, tensor.get_device()
+
+
+def _reissue(changes: list[_Change], contents: Contents, stream: torch.Stream) -> None:
+    before = [(record, record.args, record.kwargs) for record, _, _ in changes]
     # Handlers and operators ran below autograd and autocast in the capture, and so must they here.
-    with torch._C._InferenceMode(True), torch._C._DisableAutocast():
-        for handler, (records, update_inputs) in batches.items():
-            for record, update_input in zip(records, update_inputs, strict=True):
-                record.args, record.kwargs = record.args.copy(), record.kwargs.copy()
-                for key in update_input:
-                    if key in record.kwargs:
-                        record.kwargs[key] = update_input[key]
-                handler.update_args(record, update_input)
-            if write := handler.prepare_update(records, update_inputs):
-                writes.append(write)
-            else:
-                replacements += [_reissued(record, stream) for record in records]
-        for write in writes:
-            write()
-    for replacement in replacements:
+    with streams.stream(stream), torch._C._InferenceMode(True), torch._C._DisableAutocast():
+        try:
+            staged = [_stage(*change, contents, stream) for change in changes]
+        except BaseException:
+            for record, args, kwargs in before:
+                record.args, record.kwargs = args, kwargs
+            raise
+    for (record, _, _), (replacement, offer) in zip(changes, staged, strict=True):
+        record.handle.reads_resident_list = offer.taken is not None
         core.install_update(stream, replacement)
 
 
-def _reissued(record: DispatchRecord, stream: torch.Stream) -> "core.Replacement":
+def _stage(
+    record: DispatchRecord,
+    handler: Handler,
+    given: UpdateInput,
+    contents: Contents,
+    stream: torch.Stream,
+) -> tuple["core.Replacement", Offer]:
+    given = {key: snapshot(value) for key, value in given.items()}
+    record.args = record.args.copy()
+    record.kwargs = {key: given.get(key, value) for key, value in record.kwargs.items()}
+    handler.update_args(record, given)
     core.begin_update(stream, record.handle.task_group)
     try:
-        record.issue()
+        with Offer(contents, lambda _: record.slot) as offer:
+            record.issue()
     except BaseException:
         core.cancel_update(stream)
         raise
-    return core.stage_update(stream)
+    return core.stage_update(stream), offer

@@ -21,6 +21,9 @@ class NpuGraphOpHandler:
 
     # By operator name: which arguments the keys of an update replace.
     UPDATE_SPECS: ClassVar[Mapping[str, Sequence[UpdateSpec]]] = {}
+    # anynpu's own, and not inherited: the key of a list that the operator can read from device
+    # memory, so that `update` need not issue it again. See graphs/resident.py.
+    RESIDENT_KEY: ClassVar[str | None] = None
 
     @classmethod
     def prepare_capture(
@@ -55,18 +58,6 @@ class NpuGraphOpHandler:
                 dispatch_record.kwargs[place] = update_input[key]
             elif place < len(dispatch_record.args):
                 dispatch_record.args[place] = update_input[key]
-
-    @classmethod
-    def prepare_update(
-        cls, records: Sequence[DispatchRecord], update_inputs: Sequence[UpdateInput]
-    ) -> Callable[[], None] | None:
-        """A way to update `records` without issuing their operators again, if there is one.
-
-        This hook is anynpu's own. One `update` calls it once, with all of this handler's records,
-        which already hold their new arguments. It should check those and change nothing. What it
-        returns runs on the update stream, after every check has passed and before any gate opens.
-        """
-        return None
 
 
 Handler = type[NpuGraphOpHandler]

@@ -272,6 +272,7 @@ Tensors Capture::capture_kernels(Task& task, Stream& stream, DrawSlot draw) {
   }
   open_piece(stream);
   try {
+    CapturingInto capturing(piece_);
     InTask inside(stream);
     TaskScope scope(stream);
     std::optional<RandomScope> numbers;

@@ -7,17 +7,25 @@ namespace anynpu {
 std::atomic<uint64_t> Flag::last_id_ = 0;
 
 void Flag::record(Stream& stream) {
-  TORCH_CHECK(stream.where.npu == device_, "An ExternalEvent of npu:", int(device_),
-              " cannot be recorded on a stream of npu:", int(stream.where.npu));
-  if (Capture* capture = Capture::of(stream)) {
-    capture->add_record(shared_from_this(), stream);
-  } else {
-    stream.run_in_turn([flag = shared_from_this(), &stream] {
-      flag->set(stream);
-      return nullptr;
-    });
+  record_all({shared_from_this()}, stream);
+}
+
+void Flag::record_all(std::vector<std::shared_ptr<Flag>> flags, Stream& stream) {
+  for (const auto& flag : flags) {
+    TORCH_CHECK(stream.where.npu == flag->device_, "An ExternalEvent of npu:", int(flag->device_),
+                " cannot be recorded on a stream of npu:", int(stream.where.npu));
   }
-  waited_last_ = false;
+  Capture* capture = Capture::of(stream);
+  for (const auto& flag : flags) {
+    if (capture) capture->add_record(flag, stream);
+    flag->waited_last_ = false;
+  }
+  if (capture) return;
+  stream.run_in_turn([flags = std::move(flags), &stream] {
+    bool is_busy = !engine().query(stream.engine_stream);
+    for (auto flag = flags.rbegin(); flag != flags.rend(); ++flag) (*flag)->set(stream, is_busy);
+    return nullptr;
+  });
 }
 
 void Flag::wait(Stream& stream) {
@@ -35,10 +43,9 @@ void Flag::wait(Stream& stream) {
   waited_last_ = true;
 }
 
-void Flag::set(Stream& stream) {
+void Flag::set(Stream& stream, bool is_busy) {
   std::unique_lock lock(mutex_);
-  // An update stream is usually idle, and a GPU is slow to wait even for an event that is due.
-  follows_work_ = !engine().query(stream.engine_stream);
+  follows_work_ = is_busy;
   if (follows_work_) {
     if (!event_) event_ = engine().new_event(/*timing=*/false);
     event_->record(stream.engine_stream);

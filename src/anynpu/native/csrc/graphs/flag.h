@@ -12,9 +12,11 @@ class ANYNPU_API Flag : public std::enable_shared_from_this<Flag> {
  public:
   void record(Stream& stream);
   void wait(Stream& stream);
+  // Sets the first one last, so that a replay that is waiting for it goes on to its end at once.
+  static void record_all(std::vector<std::shared_ptr<Flag>> flags, Stream& stream);
 
-  // What those two do when their turn comes.
-  void set(Stream& stream);
+  // What `record` and `wait` do when their turn comes.
+  void set(Stream& stream) { set(stream, !engine().query(stream.engine_stream)); }
   // Null if the flag was set. Otherwise a gate, called `name`, that the next `set` opens.
   std::shared_ptr<Gate> take(Stream& stream, const std::string& name);
 
@@ -25,6 +27,9 @@ class ANYNPU_API Flag : public std::enable_shared_from_this<Flag> {
     Stream* stream;
     std::shared_ptr<Gate> gate;
   };
+
+  // An update stream is usually idle, and a GPU is slow to wait even for an event that is due.
+  void set(Stream& stream, bool is_busy);
 
   static std::atomic<uint64_t> last_id_;
 

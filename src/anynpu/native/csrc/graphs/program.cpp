@@ -1,7 +1,12 @@
 #include "graphs/program.h"
 
+#include <ATen/ops/from_blob.h>
+#include <c10/core/impl/VirtualGuardImpl.h>
+
 namespace anynpu {
 namespace {
+
+thread_local Piece* piece_under_capture = nullptr;
 
 class Replay {
  public:
@@ -34,6 +39,7 @@ class Replay {
   };
 
   void take(const std::shared_ptr<Piece>& piece) {
+    keep_for_stream(*piece);
     bool random = piece->engine_generator.defined();
     if (piece->kernels && piece->kernels->is_linkable() && !random) {
       ready_.push_back({next_, gates_passed_, piece->kernels});
@@ -57,21 +63,14 @@ class Replay {
   }
 
   void take(const std::shared_ptr<Group>& group) {
-    std::shared_ptr<Piece> piece = group->current();
-    // The next update may free these tensors while the engine is still reading them.
-    if (program_->capturer && std::exchange(piece->last_user, &stream_) != &stream_) {
-      for (const auto& launch : piece->launches) {
-        for (const Tensors* tensors : {&launch->inputs, &launch->outputs})
-          keep_for_stream(*tensors);
-      }
-    }
-    passed_.push_back(piece);
-    take(piece);
+    make_pending_writes();
+    passed_.push_back(group->current());
+    take(std::shared_ptr(passed_.back()));
   }
 
   void take(const WaitStep& wait) {
     stopped_at_ = wait.flag->take(stream_, wait.name);
-    was_interrupted_ |= bool(stopped_at_);
+    was_interrupted_ |= stopped_at_ && gates_passed_ > 0;
     ++gates_passed_;
   }
 
@@ -85,16 +84,36 @@ class Replay {
     stopped_at_ = host();
   }
 
-  void keep_for_stream(const Tensors& tensors) const {
-    for (const at::Tensor& tensor : tensors) {
-      if (tensor.defined() && tensor.device() == stream_.where.device) {
-        engine().memory().record_stream(tensor.storage().data_ptr(), stream_.engine_stream);
-      }
+  // CUDA copies a small block of pageable memory without waiting for the stream.
+  void make_pending_writes() {
+    std::unique_lock lock(program_->writes_mutex);
+    auto writes = std::exchange(program_->pending_writes, {});
+    lock.unlock();
+    for (auto& [address, write] : writes) {
+      int64_t count = write.values.size();
+      write.target.copy_(at::from_blob(write.values.data(), {count}, at::kInt), true);
     }
   }
 
-  // Every range of steps that is launched as one costs an instantiation. So once a gate has been
-  // closed, the ranges are always those between two gates, however many more are open.
+  // An update or a reset may free the piece's tensors while the engine is still reading them.
+  void keep_for_stream(Piece& piece) const {
+    if (!program_->capturer || std::exchange(piece.last_user, &stream_) == &stream_) return;
+    auto keep = [this](const Tensors& tensors) {
+      for (const at::Tensor& tensor : tensors) {
+        if (tensor.defined() && tensor.device() == stream_.where.device) {
+          engine().memory().record_stream(tensor.storage().data_ptr(), stream_.engine_stream);
+        }
+      }
+    };
+    keep(piece.constants);
+    for (const auto& launch : piece.launches) {
+      keep(launch->inputs);
+      keep(launch->outputs);
+    }
+  }
+
+  // Every range of steps that is launched as one costs an instantiation. So once any gate but the
+  // first has been closed, the ranges are those between two gates, however many more are open.
   void launch_ready() {
     for (auto first = ready_.begin(); first != ready_.end();) {
       std::vector<std::shared_ptr<Kernels>> links;
@@ -127,6 +146,19 @@ class Replay {
 };
 
 }  // namespace
+
+CapturingInto::CapturingInto(std::shared_ptr<Piece> piece)
+    : piece_(std::move(piece)), previous_(std::exchange(piece_under_capture, piece_.get())) {}
+
+CapturingInto::~CapturingInto() {
+  piece_under_capture = previous_;
+}
+
+void keep_for_kernels(const at::Tensor& constant) {
+  if (piece_under_capture) return piece_under_capture->constants.push_back(constant);
+  c10::Stream entered = c10::impl::VirtualGuardImpl(engine().type).getStream(constant.device());
+  engine().memory().record_stream(constant.storage().data_ptr(), entered);
+}
 
 Group::Group(std::shared_ptr<Piece> captured)
     : is_linkable(captured->kernels && captured->kernels->is_linkable()),

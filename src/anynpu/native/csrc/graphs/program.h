@@ -24,8 +24,31 @@ struct Piece {
   // What the kernels draw from, if they do, and which of the graph's generators it stands for.
   at::Generator engine_generator;
   size_t generator = 0;
+  Tensors constants;  // which its kernels read, though no launch names them
   // The last stream that the allocator was told uses the tensors of this piece.
   const Stream* last_user = nullptr;
+};
+
+// While this lives, the calling thread's kernels are being captured into `piece`.
+class CapturingInto {
+ public:
+  explicit CapturingInto(std::shared_ptr<Piece> piece);
+  ~CapturingInto();
+  CapturingInto(const CapturingInto&) = delete;
+
+ private:
+  const std::shared_ptr<Piece> piece_;
+  Piece* const previous_;
+};
+
+// Called by a task for an engine tensor of its own that its kernels will read. The memory is not
+// reused until they have run, or if they are being captured, for as long as they may be replayed.
+ANYNPU_API void keep_for_kernels(const at::Tensor& constant);
+
+// Integers for device memory that a graph's groups read.
+struct Write {
+  at::Tensor target;  // an engine tensor
+  std::vector<int32_t> values;
 };
 
 // A piece that updates may replace.
@@ -92,6 +115,10 @@ struct Program {
   std::vector<GeneratorUse> generators;
   std::vector<TapeEntry> tape;
   std::atomic<bool> is_finished = false;
+
+  // The next replay to reach a group makes these on its own stream, so no earlier one sees them.
+  std::map<const void*, Write> pending_writes;
+  std::mutex writes_mutex;
 
   // By their first and last step.
   std::map<std::pair<size_t, size_t>, std::unique_ptr<KernelChain>> chains;

@@ -46,6 +46,7 @@ class Update final : public Recorder {
       // capture placed.
       Stream& scratch = stream.companion();
       ReplayScope scope(scratch);
+      CapturingInto capturing(piece_);
       piece_->kernels = program_->capturer->capture(scratch.engine_stream, [this] {
         for (const auto& launch : piece_->launches) launch->run();
       });
@@ -112,6 +113,16 @@ Replacement stage_update(Stream& stream) {
 void install_update(Stream& stream, Replacement replacement) {
   stream.run_in_turn([replacement = std::move(replacement)] {
     replacement.group->install(replacement.piece);
+    return nullptr;
+  });
+}
+
+void install_write(Stream& stream, const GroupHandle& handle, Write write) {
+  stream.run_in_turn([owner = handle.program, write = std::move(write)]() mutable {
+    if (std::shared_ptr<Program> program = owner.lock()) {
+      std::lock_guard lock(program->writes_mutex);
+      std::swap(program->pending_writes[write.target.const_data_ptr()], write);
+    }
     return nullptr;
   });
 }

@@ -18,6 +18,8 @@ ANYNPU_API Replacement stage_update(Stream& stream);
 ANYNPU_API void install_update(Stream& stream, Replacement replacement);
 
 // Closes the update and leaves the group as it was.
+// Takes effect like a replacement, in the graph that `handle` belongs to.
+ANYNPU_API void install_write(Stream& stream, const GroupHandle& handle, Write write);
 ANYNPU_API void cancel_update(Stream& stream);
 
 }  // namespace anynpu

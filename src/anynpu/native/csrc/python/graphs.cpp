@@ -163,8 +163,8 @@ void bind_graphs(py::module_& module) {
       .def("wait", [](Flag& flag, c10::Stream on) { flag.wait(stream_of(on)); }, WithoutGil());
   module.def(
       "record_flags",
-      [](const std::vector<Flag*>& flags, c10::Stream on) {
-        for (Flag* flag : flags) flag->record(stream_of(on));
+      [](std::vector<std::shared_ptr<Flag>> flags, c10::Stream on) {
+        Flag::record_all(std::move(flags), stream_of(on));
       },
       WithoutGil());
 
@@ -184,6 +184,14 @@ void bind_graphs(py::module_& module) {
   module.def("install_update", [](c10::Stream stream, const Replacement& replacement) {
     install_update(stream_of(stream), replacement);
   });
+  module.def("install_write", [](c10::Stream stream, const GroupHandle& handle,
+                                 const at::Tensor& target, std::string_view bytes) {
+    TORCH_CHECK(target.dtype() == at::kInt && target.nbytes() == bytes.size());
+    Write write{Crossing().read(target), std::vector<int32_t>(target.numel())};
+    std::memcpy(write.values.data(), bytes.data(), bytes.size());
+    install_write(stream_of(stream), handle, std::move(write));
+  });
+  module.def("keep_for_kernels", &keep_for_kernels);
   module.def("cancel_update", [](c10::Stream stream) { cancel_update(stream_of(stream)); });
 
   module.def("launch_host_step", [](c10::Stream stream, py::object step, std::string name) {
