@@ -14,3 +14,6 @@ from anynpu.graphs.groups import graph_task_group_begin as _graph_task_group_beg
 from anynpu.graphs.groups import graph_task_group_end as _graph_task_group_end
 from anynpu.graphs.groups import graph_task_update_begin as _graph_task_update_begin
 from anynpu.graphs.groups import graph_task_update_end as _graph_task_update_end
+from anynpu.ops.attention.inference.handlers import (
+    fused_infer_attention_score_out_graph as _npu_fused_infer_attention_score_out_graph,
+)

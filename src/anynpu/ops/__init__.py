@@ -5,7 +5,7 @@ registry.py explains the kinds.
 """
 
 from anynpu.ops.attention import merge  # noqa: F401
-from anynpu.ops.attention.inference import operators, paged  # noqa: F401
+from anynpu.ops.attention.inference import handlers, operators, paged  # noqa: F401
 from anynpu.ops.attention.training.fusion import npu_fusion_attention
 from anynpu.ops.cache import operators as _cache_operators  # noqa: F401
 from anynpu.ops.inspection import print_npugraph_tensor, save_npugraph_tensor

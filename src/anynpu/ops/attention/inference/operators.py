@@ -46,7 +46,7 @@ def _allocate(given: Arguments) -> Results:
     return empty_results(given, shapes_of(given))
 
 
-def _checked_pair(dialect: Dialect, out: Sequence[Tensor]) -> Results:
+def checked_pair(dialect: Dialect, out: Sequence[Tensor]) -> Results:
     if len(out) != 2:
         dialect.check.fail(f"out must have 2 tensors, but has {len(out)}")
     return out[0], out[1]
@@ -64,15 +64,15 @@ def _declare_fused(dialect: Dialect, lse_flag: str, shaping_keywords: str) -> No
 
     @device_operator(
         f"{name}.out({arguments}, Tensor? workspace=None, Tensor(a!)[] out) -> (Tensor, Tensor)",
-        fake=lambda *_, out, **__: _checked_pair(dialect, out),
+        fake=lambda *_, out, **__: checked_pair(dialect, out),
     )
     def attend_out(*inputs: Tensor, out: Sequence[Tensor], **keywords: Any) -> Results:
         keywords.pop("workspace", None)
-        return _attend(dialect, inputs, keywords, _checked_pair(dialect, out))
+        return _attend(dialect, inputs, keywords, checked_pair(dialect, out))
 
     def functionalize(_mode: Any, _op: Any, _types: Any, inputs: Any, keywords: Any) -> Results:
         """PyTorch cannot do this by itself for an operator that returns what it has written."""
-        out, lse = _checked_pair(dialect, keywords["out"])
+        out, lse = checked_pair(dialect, keywords["out"])
         keywords = {key: each for key, each in keywords.items() if key not in ("out", "workspace")}
         with _mode:
             results = getattr(torch.ops.npu, name).default(*inputs, **keywords)
