@@ -14,8 +14,8 @@ PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses=auto --maxpro
 help: ## List the targets
 	@sed -n 's/^\([a-z]*\):.*## /\1\t/p' Makefile
 
-demo: $(VENV)/.demo native ## Generate text on npu, eager and compiled
-	$(BIN)/python examples/generate.py $(ARGS)
+demo: $(VENV)/.demo native ## Answer several prompts from one captured decode step
+	$(BIN)/python examples/demo.py $(ARGS)
 
 test: $(VENV)/.test native ## Run the tests
 	$(PYTEST) $(ARGS)

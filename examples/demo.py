@@ -1,0 +1,122 @@
+"""Answers several prompts from one captured decode step, and checks that against transformers."""
+
+import argparse
+import copy
+import itertools
+import sys
+import time
+from collections.abc import Callable
+
+import torch
+import transformers
+from generate import encode, load
+from paged_decoding import Decoder, UnsupportedModel
+
+import anynpu
+
+Tokens = list[list[int]]
+
+PROMPTS = (
+    "Why is the sky blue?",
+    "Write a Python function that tells whether a number is prime.",
+    "I have eggs, two tomatoes, an onion and some stale bread. What can I cook for dinner?",
+    "I will be hiking in the mountains for three days next week, and the forecast says that it "
+    "may be cold and wet. What are the five most important things to pack?",
+)
+SMOLLM2_135M = {
+    "vocab_size": 49152,
+    "hidden_size": 576,
+    "intermediate_size": 1536,
+    "num_hidden_layers": 30,
+    "num_attention_heads": 9,
+    "num_key_value_heads": 3,
+    "max_position_embeddings": 8192,
+    "initializer_range": 1 / 24,
+    "rms_norm_eps": 1e-5,
+    "rope_theta": 100_000,
+    "tie_word_embeddings": True,
+}
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    add = parser.add_argument
+    add("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a name or a folder")
+    add("--random-weights", action="store_true", help="use SmolLM2-135M untrained: no network")
+    add("--prompt", action="append", help="may be repeated; there are four by default")
+    add("--tokens", type=int, default=64, help="how many to generate for each prompt")
+    options = parser.parse_args()
+    options.prompt = options.prompt or PROMPTS
+    if options.tokens < 1 or not all(options.prompt):
+        parser.error("--tokens must be at least 1, and no --prompt may be empty")
+    return options
+
+
+def make_untrained(**changes) -> transformers.PreTrainedModel:
+    torch.manual_seed(0)
+    return transformers.LlamaForCausalLM(transformers.LlamaConfig(**SMOLLM2_135M | changes)).eval()
+
+
+def with_transformers(model, prompts: Tokens, tokens: int, device) -> Callable[[], Tokens]:
+    """`generate` on one batch, padded on the left. Like ours, it goes on past a text's end."""
+    model.to(device)
+    model.generation_config = transformers.GenerationConfig(max_new_tokens=tokens, do_sample=False)
+    width = max(map(len, prompts))
+    padded = torch.tensor([[-1] * (width - len(each)) + each for each in prompts], device=device)
+    inputs = {"input_ids": padded.clamp(min=0), "attention_mask": (padded >= 0).long()}
+    return lambda: model.generate(**inputs)[:, width:].tolist()
+
+
+def from_one_graph(model, prompts: Tokens, tokens: int) -> Callable[[], Tokens]:
+    decoder = Decoder(model, len(prompts), max(map(len, prompts)) + tokens)
+    return lambda: decoder.generate(prompts, tokens)
+
+
+def measure(generate: Callable[[], Tokens]) -> tuple[Tokens, float]:
+    """The answers and the tokens a second of a second run, which includes reading the prompts."""
+    generate()
+    start = time.perf_counter()
+    answers = generate()
+    return answers, sum(map(len, answers)) / (time.perf_counter() - start)
+
+
+def readable(answer: list[int], tokenizer) -> str:
+    if tokenizer is None:
+        return str(answer)
+    text = itertools.takewhile(lambda token: token != tokenizer.eos_token_id, answer)
+    return tokenizer.decode(list(text), skip_special_tokens=True)
+
+
+def main() -> None:
+    options = parse_arguments()
+    engine = anynpu.engine_name()
+    if engine == "off":
+        sys.exit("There is no npu device, because ANYNPU_ENGINE=off.")
+    print(f"Engine: {engine}. Device: {torch.npu.get_device_name()}.")
+    if options.random_weights:
+        model, tokenizer = make_untrained(), None
+        prompts = [list(text.encode()) for text in options.prompt]
+    else:
+        model, tokenizer = load(options.model)
+        prompts = [encode(tokenizer, text).input_ids[0].tolist() for text in options.prompt]
+
+    try:
+        ours = from_one_graph(copy.deepcopy(model), prompts, options.tokens)
+    except UnsupportedModel as error:
+        sys.exit(f"This demo cannot run {type(model).__name__}: {error}. Try examples/generate.py.")
+    answers, speed = measure(ours)
+    for text, answer in zip(options.prompt, answers, strict=True):
+        print(f"\n> {text}\n{readable(answer, tokenizer)}")
+
+    expected, plain_speed = measure(with_transformers(model, prompts, options.tokens, engine))
+    for text, answer, wanted in zip(options.prompt, answers, expected, strict=True):
+        if answer != wanted:
+            sys.exit(f"The answer to {text!r} differs from transformers':\n{answer}\n{wanted}")
+    sizes = ", ".join(str(len(prompt)) for prompt in prompts)
+    print(f"\nPrompts of {sizes} tokens, and {options.tokens} more for each, in float32:")
+    print(f"{f'transformers on {engine}':22}{plain_speed:8.1f} tokens/s")
+    print(f"{'one graph on npu':22}{speed:8.1f} tokens/s, {speed / plain_speed:.1f}x, same tokens")
+
+
+if __name__ == "__main__":
+    main()
