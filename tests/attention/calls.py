@@ -450,6 +450,27 @@ class Call:
     def run(self, strided=False, **changes):
         return self.operator(**self.on_npu(strided, **changes))
 
+    def paged_attention_arguments(self, context_lens):
+        """For a BSND call that decodes from a 3-D pool."""
+        keywords, form = self.on_npu(), self.form
+        query = keywords["query"].squeeze(1)
+        return {
+            "query": query,
+            "key_cache": keywords["key"].unflatten(2, (form.kv_heads, -1)),
+            "value_cache": keywords["value"].unflatten(2, (form.kv_heads, -1)),
+            "num_kv_heads": form.kv_heads,
+            "num_heads": form.heads,
+            "scale_value": self.scale,
+            "block_table": keywords["block_table"],
+            "context_lens": context_lens,
+            "out": query.new_full((self.batch, form.heads, form.value_size or form.size), 7),
+        }
+
+    def run_paged_attention(self, context_lens):
+        arguments = self.paged_attention_arguments(context_lens)
+        torch_npu._npu_paged_attention(*arguments.values())
+        return arguments["out"].unsqueeze(1)
+
     def lay_results(self, parts, filler=0.0, lse=False):
         """From each sequence's (queries, heads, size) to the layout of a result."""
         if self.form.packed:
@@ -476,19 +497,22 @@ class Call:
         ]
         rounding = 0 if form.int8_out else torch.finfo(form.dtype).eps / 2
         noise = rounding * (2 if form.bits else 1) + 2e-6
-        outs = [each.out for each in answers]
-        bounds = [noise * (2 * e.out.abs() + 4 * e.spread) + e.doubt + 1e-7 for e in answers]
-        if form.int8_out:
-            outs = [
-                (each.out * self.out_scale + self.out_offset).clamp(-128, 127) * each.lse.isfinite()
-                for each in answers
-            ]
-            bounds = [each * self.out_scale + 0.5001 for each in bounds]
-        bounds = [
-            each * answer.lse.isfinite() for each, answer in zip(bounds, answers, strict=True)
-        ]
+        out = self.lay_results([each.out for each in answers])
+        spread = self.lay_results([each.spread for each in answers])
+        doubt = self.lay_results([each.doubt for each in answers])
         lse = self.lay_results([each.lse for each in answers], math.inf, lse=True)
-        return self.lay_results(outs), self.lay_results(bounds), lse
+        # An empty row must be exactly 0. Any other may be a subnormal of float16.
+        bound = noise * (2 * out.abs() + 4 * spread) + doubt + 1e-7 * (spread > 0)
+        if form.int8_out:
+            scale, offset = (self._for_each_row(each) for each in (self.out_scale, self.out_offset))
+            return (out * scale + offset).clamp(-128, 127), bound * scale + 0.5001, lse
+        return out, bound, lse
+
+    def _for_each_row(self, channels):
+        form = self.form
+        rows = (sum(self.query_lengths),) if form.packed else (self.batch, self.stored_queries)
+        ones = torch.ones(*rows, form.heads, form.value_size or form.size)
+        return arrange(ones * channels, form.layout.split("_")[-1])
 
     def check(self, out, lse=None, *, expected=None):
         form = self.form

@@ -10,7 +10,6 @@ from dataclasses import replace
 import pytest
 import torch
 
-import torch_npu
 from anynpu.ops.attention.inference import launch
 
 from .calls import Call, Form, inside_garbage
@@ -203,24 +202,12 @@ def test_results_repeat_exactly(submitted):
     assert all(map(torch.equal, first, second))
 
 
-def paged_attention(call, lengths, table=None):
-    keywords, form = call.on_npu(), call.form
-    query = keywords["query"].squeeze(1)
-    out = torch.full_like(query, 7)
-    pools = [keywords[name].unflatten(2, (form.kv_heads, -1)) for name in ("key", "value")]
-    table = keywords["block_table"] if table is None else table
-    torch_npu._npu_paged_attention(
-        query, *pools, form.kv_heads, form.heads, call.scale, table, lengths, out
-    )
-    return out.unsqueeze(1)
-
-
 @pytest.mark.parametrize("device", ["cpu", "npu"])
 def test_context_lens_on_either_device(device, seed, submitted):
     draw = random.Random(seed)
     keys = [near_an_edge(draw, DECODE, 300), 0, draw.randint(1500, 3000), 1, 16]
     call = Call(DECODE, [1] * len(keys), keys, seed)
-    call.check(paged_attention(call, torch.tensor(keys, dtype=torch.int32, device=device)))
+    call.check(call.run_paged_attention(torch.tensor(keys, dtype=torch.int32, device=device)))
     assert len(submitted) == 1
 
 
@@ -283,9 +270,9 @@ def test_length_on_the_device_outside_the_table(length, submitted, plain):
     lengths = torch.tensor([length, 70], dtype=torch.int32, device="npu")
     if plain.type == "cpu":
         with pytest.raises(RuntimeError, match=str(length)):
-            paged_attention(call, lengths)
+            call.run_paged_attention(lengths)
         return
-    out, expected = paged_attention(call, lengths), call.expected()
+    out, expected = call.run_paged_attention(lengths), call.expected()
     assert out[0].isnan().all()
     out[0] = expected[0][0].to(out)
     call.check(out, expected=expected)
