@@ -182,7 +182,7 @@ class Call:
         self.prefix = form.prefix[0] if form.prefix else 0
         arguments["actual_seq_lengths"] = list(accumulate(queries)) if form.packed else queries
         totals = form.packed and not form.pool
-        arguments["actual_seq_lengths_kv"] = list(accumulate(keys)) if totals else keys
+        arguments["actual_seq_lengths_kv"] = list(accumulate(keys) if totals else keys)
         for name, size in (("query", form.query_padding), ("kv", form.key_padding)):
             if size is not None:
                 arguments[f"{name}_padding_size"] = torch.tensor([size])

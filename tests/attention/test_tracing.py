@@ -1,0 +1,169 @@
+"""Attention under `torch.compile` and `torch.export`."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+from torch._dynamo.testing import CompileCounterWithBackend
+
+import torch_npu
+
+from .calls import Call
+from .test_interface import DECODE, SMALL, either_version
+
+
+@pytest.fixture(autouse=True)
+def fresh_dynamo():
+    torch._dynamo.reset()
+
+
+def compiled(function, backend="aot_eager", **options):
+    return torch.compile(function, fullgraph=True, backend=backend, **options)
+
+
+def split(keywords):
+    """What varies between calls, and the numbers and names that a model holds."""
+    fixed = {name: each for name, each in keywords.items() if isinstance(each, int | float | str)}
+    return {name: each for name, each in keywords.items() if name not in fixed}, fixed
+
+
+def step_of(call, overload):
+    """A function of the call's tensors and lists, with work before and after attention."""
+    operator, constants = call.operator, tuple(split(call.on_npu())[1].items())
+
+    def step(given, out=None):
+        keywords = {**given, **dict(constants), "query": -given["query"].neg()}
+        if overload == "default":
+            return [each.clone() for each in operator(**keywords)]
+        return [each.clone() for each in operator.out(**keywords, out=out)]
+
+    return step
+
+
+def run_and_check(step, call, overload):
+    given, _ = split(call.on_npu())
+    if overload == "default":
+        call.check(*step(given))
+        return
+    out = [torch.zeros_like(each) for each in call.run()]
+    call.check(*step(given, out))
+    call.check(*out)
+
+
+either_overload = pytest.mark.parametrize("overload", ["default", "out"])
+
+
+@either_version
+@either_overload
+def test_one_graph_serves_any_shapes_and_lengths(overload, v2):
+    form, counter = replace(SMALL, v2=v2), CompileCounterWithBackend("aot_eager")
+    lengths = [([3, 2], [70, 9]), ([9, 4], [90, 33]), ([2, 5], [100, 41])]
+    calls = [Call(form, *each) for each in lengths]
+    step = compiled(step_of(calls[0], overload), counter, dynamic=True)
+    for call in calls:
+        call.arguments["atten_mask"] = call.arguments["atten_mask"].view(2048, 2048)
+        run_and_check(step, call, overload)
+    assert counter.frame_count == 1
+
+
+@either_overload
+def test_inductor(overload):
+    calls = [Call(SMALL, [3, 2], keys) for keys in ([70, 9], [75, 12])]
+    step = compiled(step_of(calls[0], overload), "inductor", dynamic=overload == "out")
+    for call in calls[: 2 if overload == "out" else 1]:
+        run_and_check(step, call, overload)
+
+
+def test_out_into_a_view_leaves_the_rest_and_the_second_output():
+    call = Call.ragged(DECODE)
+    keywords = call.on_npu()
+
+    def step(buffer, spare):
+        torch_npu.npu_fused_infer_attention_score.out(**keywords, out=[buffer[1:], spare])
+
+    buffer = keywords["query"].new_full((7, 1, 8, 64), 7)
+    spare = buffer.new_full((1,), 7)
+    compiled(step)(buffer, spare)
+    call.check(buffer[1:])
+    assert (buffer[0] == 7).all() and spare.item() == 7
+
+
+def test_unsuitable_out_is_refused():
+    call = Call.ragged(DECODE)
+    keywords = call.on_npu()
+
+    def step(out):
+        torch_npu.npu_fused_infer_attention_score.out(**keywords, out=[out, out.new_empty(1)])
+
+    with pytest.raises(
+        RuntimeError, match=r"out\[0\] must be torch.float16 of shape \(6, 1, 8, 64"
+    ):
+        compiled(step)(torch.empty(6, 1, 8, 64, device="npu"))
+
+
+def test_companions():
+    call = Call.ragged(DECODE)
+    keywords = call.on_npu()
+    names = ("query", "value", "input_layout", "block_table", "num_heads", "num_key_value_heads")
+
+    def step():
+        workspace = torch_npu._npu_fused_infer_attention_score_get_max_workspace(**keywords)
+        shaping = {name: keywords[name] for name in names}
+        out = torch_npu._npu_fused_infer_attention_score_infer_output(**shaping)
+        return torch_npu.npu_fused_infer_attention_score.out(
+            **keywords, workspace=workspace, out=out
+        )
+
+    call.check(*compiled(step)())
+
+
+@pytest.mark.parametrize("device", ["cpu", "npu"])
+def test_paged_attention_reads_its_lengths_at_each_call(device):
+    counter = CompileCounterWithBackend("aot_eager")
+    step = compiled(lambda given: torch_npu._npu_paged_attention(**given), counter)
+    for keys in ([20, 7], [31, 2]):
+        call = Call(DECODE, [1, 1], keys)
+        given = call.paged_attention_arguments(torch.tensor(keys, dtype=torch.int32, device=device))
+        step(given)
+        call.check(given["out"].unsqueeze(1))
+    assert counter.frame_count == 1
+
+
+@pytest.mark.usefixtures("reference_only")
+@pytest.mark.parametrize("name", ["npu_prompt_flash_attention", "npu_incre_flash_attention"])
+def test_older_operators(name):
+    def step(query, key):
+        return getattr(torch_npu, name)(query, key, key, num_heads=2, scale_value=0.3)
+
+    inputs = torch.randn(2, 1, 16).npu(), torch.randn(2, 9, 16).npu()
+    assert torch.equal(compiled(step)(*inputs), step(*inputs))
+
+
+@pytest.mark.parametrize("strict", [False, True])
+@either_overload
+def test_export_keeps_the_operator_whole(overload, strict, tmp_path):
+    first, second = Call(DECODE, [1, 1], [20, 20]), Call(DECODE, [1] * 3, [20] * 3, seed=1)
+    _, fixed = split(first.on_npu())
+    names = ("query", "key", "value", "block_table")
+
+    class Model(torch.nn.Module):
+        def forward(self, query, key, value, table):
+            operator = torch.ops.npu.npu_fused_infer_attention_score
+            keywords = {"block_table": table, "actual_seq_lengths_kv": [20], **fixed}
+            if overload == "default":
+                return operator(query, key, value, **keywords)[0]
+            out = [torch.empty_like(query), query.new_empty(1)]
+            operator.out(query, key, value, **keywords, out=out)
+            return out[0]
+
+    def inputs(call):
+        return tuple(map(call.on_npu().get, names))
+
+    batch, blocks = {0: torch.export.Dim("batch")}, {0: torch.export.Dim("blocks")}
+    program = torch.export.export(
+        Model(), inputs(first), dynamic_shapes=(batch, blocks, blocks, batch), strict=strict
+    )
+    torch.export.save(program, tmp_path / "attention.pt2")
+    for each in (torch.export.load(tmp_path / "attention.pt2"), program.run_decompositions()):
+        assert sum("npu_fused_infer" in str(node.target) for node in each.graph.nodes) == 1
+        second.check(each.module()(*inputs(second)))
