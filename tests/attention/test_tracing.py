@@ -4,7 +4,6 @@ from dataclasses import replace
 
 import pytest
 import torch
-from torch._dynamo.testing import CompileCounterWithBackend
 
 import torch_npu
 
@@ -13,26 +12,34 @@ from .test_interface import DECODE, SMALL, either_version
 
 
 @pytest.fixture(autouse=True)
-def fresh_dynamo():
+def one_compilation():
     torch._dynamo.reset()
+    with torch._dynamo.config.patch(error_on_recompile=True):
+        yield
 
 
 def compiled(function, backend="aot_eager", **options):
     return torch.compile(function, fullgraph=True, backend=backend, **options)
 
 
-def split(keywords):
-    """What varies between calls, and the numbers and names that a model holds."""
-    fixed = {name: each for name, each in keywords.items() if isinstance(each, int | float | str)}
-    return {name: each for name, each in keywords.items() if name not in fixed}, fixed
+def constants(call):
+    """The numbers and names that a model holds."""
+    return {k: each for k, each in call.on_npu().items() if isinstance(each, int | float | str)}
+
+
+def varying(call):
+    keywords = {
+        k: each for k, each in call.on_npu().items() if isinstance(each, list | torch.Tensor)
+    }
+    return keywords | {"atten_mask": keywords["atten_mask"].view(2048, 2048).clone()}
 
 
 def step_of(call, overload):
     """A function of the call's tensors and lists, with work before and after attention."""
-    operator, constants = call.operator, tuple(split(call.on_npu())[1].items())
+    operator, fixed = call.operator, constants(call)
 
     def step(given, out=None):
-        keywords = {**given, **dict(constants), "query": -given["query"].neg()}
+        keywords = {**given, **fixed, "query": -given["query"].neg()}
         if overload == "default":
             return [each.clone() for each in operator(**keywords)]
         return [each.clone() for each in operator.out(**keywords, out=out)]
@@ -41,7 +48,7 @@ def step_of(call, overload):
 
 
 def run_and_check(step, call, overload):
-    given, _ = split(call.on_npu())
+    given = varying(call)
     if overload == "default":
         call.check(*step(given))
         return
@@ -56,22 +63,24 @@ either_overload = pytest.mark.parametrize("overload", ["default", "out"])
 @either_version
 @either_overload
 def test_one_graph_serves_any_shapes_and_lengths(overload, v2):
-    form, counter = replace(SMALL, v2=v2), CompileCounterWithBackend("aot_eager")
-    lengths = [([3, 2], [70, 9]), ([9, 4], [90, 33]), ([2, 5], [100, 41])]
+    form = replace(SMALL, v2=v2)
+    lengths = [([13, 14], [70, 19]), ([9, 3], [90, 33]), ([2, 5], [100, 41])]
     calls = [Call(form, *each) for each in lengths]
-    step = compiled(step_of(calls[0], overload), counter, dynamic=True)
+    step = compiled(step_of(calls[0], overload), dynamic=True)
     for call in calls:
-        call.arguments["atten_mask"] = call.arguments["atten_mask"].view(2048, 2048)
         run_and_check(step, call, overload)
-    assert counter.frame_count == 1
 
 
-@either_overload
-def test_inductor(overload):
-    calls = [Call(SMALL, [3, 2], keys) for keys in ([70, 9], [75, 12])]
-    step = compiled(step_of(calls[0], overload), "inductor", dynamic=overload == "out")
-    for call in calls[: 2 if overload == "out" else 1]:
-        run_and_check(step, call, overload)
+def test_inductor():
+    """Both overloads in one compilation, with lengths that change."""
+    calls = [Call(SMALL, [13, 14], [70, 19]), Call(SMALL, [9, 3], [90, 33])]
+    attend, attend_out = step_of(calls[0], "default"), step_of(calls[0], "out")
+    step = compiled(lambda a, b, out: (attend(a), attend_out(b, out)), "inductor", dynamic=True)
+    for call in calls:
+        given = varying(call)
+        out = [torch.zeros_like(each) for each in call.run()]
+        for results in (*step(given, given | {"query": given["query"].clone()}, out), out):
+            call.check(*results)
 
 
 def test_out_into_a_view_leaves_the_rest_and_the_second_output():
@@ -119,14 +128,12 @@ def test_companions():
 
 @pytest.mark.parametrize("device", ["cpu", "npu"])
 def test_paged_attention_reads_its_lengths_at_each_call(device):
-    counter = CompileCounterWithBackend("aot_eager")
-    step = compiled(lambda given: torch_npu._npu_paged_attention(**given), counter)
+    step = compiled(lambda given: torch_npu._npu_paged_attention(**given))
     for keys in ([20, 7], [31, 2]):
         call = Call(DECODE, [1, 1], keys)
         given = call.paged_attention_arguments(torch.tensor(keys, dtype=torch.int32, device=device))
         step(given)
         call.check(given["out"].unsqueeze(1))
-    assert counter.frame_count == 1
 
 
 @pytest.mark.usefixtures("reference_only")
@@ -143,7 +150,7 @@ def test_older_operators(name):
 @either_overload
 def test_export_keeps_the_operator_whole(overload, strict, tmp_path):
     first, second = Call(DECODE, [1, 1], [20, 20]), Call(DECODE, [1] * 3, [20] * 3, seed=1)
-    _, fixed = split(first.on_npu())
+    fixed = constants(first)
     names = ("query", "key", "value", "block_table")
 
     class Model(torch.nn.Module):
