@@ -3,6 +3,7 @@
 # ruff: noqa: SIM905
 
 import dataclasses
+import functools
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -84,10 +85,11 @@ class Arguments:
 
     def has_pair(self, first: str, second: str) -> bool:
         """Whether both are given. Raises if only one is."""
-        for given, missing in ((first, second), (second, first)):
-            if getattr(self, given) is not None and getattr(self, missing) is None:
-                self.fail(f"{given} was given, so {missing} must be too, but it is None")
-        return getattr(self, first) is not None
+        has_first = getattr(self, first) is not None
+        if has_first != (getattr(self, second) is not None):
+            given, missing = (first, second) if has_first else (second, first)
+            self.fail(f"{given} was given, so {missing} must be too, but it is None")
+        return has_first
 
 
 _FIELDS = {each.name: each for each in dataclasses.fields(Arguments)}
@@ -102,20 +104,30 @@ class Dialect:
     renames: Mapping[str, str] = field(default_factory=dict)  # from its names to ours
     defaults: Mapping[str, Any] = field(default_factory=dict)  # by our names, where they differ
 
-    @property
+    @functools.cached_property
     def check(self) -> Checks:
         return Checks(self.operator)
+
+    @functools.cached_property
+    def _reserved(self) -> frozenset[str]:
+        return frozenset(self.keywords).difference(_FIELDS, self.renames) | {"quant_scale_p"}
+
+    def takes(self, ours: str) -> bool:
+        """Whether the operator has the argument that `Arguments` calls `ours`."""
+        return ours in self.keywords or ours in self.renames.values()
 
     def declare(self, keywords: Sequence[str] | None = None) -> str:
         """The keywords, or some of them, as they stand in a schema."""
         return ", ".join(map(self._declaration, keywords or self.keywords))
 
     def read(self, query: Tensor, key: Tensor, value: Tensor, given: dict[str, Any]) -> Arguments:
-        named = {self.renames.get(name, name): each for name, each in given.items()}
-        for name in named.keys() - _FIELDS.keys() | named.keys() & {"quant_scale_p"}:
-            if named.pop(name) is not None:
+        named = dict(self.defaults)
+        for name, each in given.items():
+            if name not in self._reserved:
+                named[self.renames.get(name, name)] = each
+            elif each is not None:
                 self.check.unimplemented(f"the reserved argument {name}")
-        return Arguments(self, query, key, value, **{**self.defaults, **named})
+        return Arguments(self, query, key, value, **named)
 
     def _declaration(self, name: str) -> str:
         ours = _FIELDS.get(self.renames.get(name, name))

@@ -12,6 +12,8 @@ from anynpu.ops.attention.inference.description import UNBOUNDED, Attention
 from anynpu.ops.attention.inference.shapes import Shapes, as_keys, head_size, key_size, out_dtype
 from anynpu.ops.checks import FLOATS
 
+_CACHE_FACTORS = ("key_scale", "key_offset", "value_scale", "value_offset")
+
 
 def describe(
     given: Arguments, shapes: Shapes, out: Tensor, lse: Tensor, on_device: Tensor | None = None
@@ -19,13 +21,15 @@ def describe(
     """`on_device` stands for key lengths that the host cannot check. The keys must be paged."""
     if given.inner_precise not in range(4):
         given.fail(f"inner_precise must be from 0 to 3, but is {given.inner_precise}")
-    fields = _results(given, shapes, out, lse) | _inputs(given, shapes)
-    key, table = fields["key"], given.block_table
+    dtype, table = out_dtype(given), given.block_table
+    key, value = _keys_and_values(given, shapes)
+    query = layouts.to_bsnd(given.query, shapes.layout, shapes.heads)
     queries = lengths.query_lengths(given, shapes)
     stored = key.size(1) if table is None else _paged_capacity(given, table, key, len(queries))
     keys = lengths.key_lengths(given, shapes, len(queries), stored) if on_device is None else ()
 
-    fields |= _prefix(given, shapes) | _left_padding(given, shapes)
+    padding = _left_padding(given, shapes)
+    fields = _ropes(given, shapes, query, key) | _prefix(given, shapes) | padding
     prefix = fields["key_prefix"].size(1) if "key_prefix" in fields else 0
     is_dense = table is None and not shapes.packed
     extent = masks.Extent(
@@ -33,33 +37,44 @@ def describe(
         max(queries, default=0) if shapes.packed else shapes.rows,
         prefix + (stored if is_dense else max(keys, default=0)),
     )
-    left_padded = "query_padding" in fields or "key_padding" in fields
-    fields |= masks.visibility(given, shapes, extent, queries, left_padded)
+    fields |= masks.visibility(given, shapes, extent, queries, left_padded=bool(padding))
+    fields |= masks.bias(given, shapes, extent)
     fields |= quantization.input_scales(given, shapes, extent, key)
     fields |= quantization.output_scales(given, shapes)
-    bias = masks.bias(given, shapes, extent)
-    widths = [each.size(-1) - prefix for each in (fields.get("hidden"), bias) if each is not None]
     return Attention(
-        scale=given.scale,
-        packed=shapes.packed,
+        *_results(given, shapes, dtype, out, lse),
+        query,
+        key,
+        value,
+        given.scale,
+        shapes.packed,
         query_lengths=queries,
         key_lengths=keys if on_device is None else on_device,
-        key_limit=min(stored, UNBOUNDED, *widths),
+        key_limit=min(stored, _columns(fields) - prefix),
         block_table=table,
-        bias=bias,
         sinks=_sinks(given, shapes),
         **fields,
     )
 
 
-def _results(given: Arguments, shapes: Shapes, out: Tensor, lse: Tensor) -> dict[str, Any]:
-    _check_result(given, "out[0]", out, shapes.out, out_dtype(given))
+def _columns(fields: dict[str, Any]) -> int:
+    """How many keys the narrowest tensor that is indexed by position covers."""
+    widths = [fields[name].size(-1) for name in ("hidden", "bias") if name in fields]
+    if "key_scale" in fields and not fields["scales_by_slot"]:
+        factors = [fields[name] for name in _CACHE_FACTORS if name in fields]
+        widths += [each.size(1) for each in factors if each.size(1) != 1]
+    return min(UNBOUNDED, *widths) if widths else UNBOUNDED
+
+
+def _results(
+    given: Arguments, shapes: Shapes, dtype: torch.dtype, out: Tensor, lse: Tensor
+) -> tuple[Tensor, Tensor | None]:
+    _check_result(given, "out[0]", out, shapes.out, dtype)
     out = layouts.to_bsnd(out, shapes.out_layout, shapes.heads)
     if not given.softmax_lse_flag:
-        return {"out": out, "lse": None}
+        return out, None
     _check_result(given, "out[1]", lse, shapes.lse, torch.float32)
-    lse = layouts.to_bsnd(lse, "TND" if shapes.packed else "BNSD", shapes.heads)
-    return {"out": out, "lse": lse.squeeze(3)}
+    return out, layouts.to_bsnd(lse, "TND" if shapes.packed else "BNSD", shapes.heads).squeeze(3)
 
 
 def _check_result(
@@ -71,67 +86,61 @@ def _check_result(
             f"{tensor.dtype} of shape {tuple(tensor.shape)} on {tensor.device}"
         )
     steps = tensor.stride()
-    if (
-        0 in steps
-        and tensor.numel()
-        and any(n > 1 for n, s in zip(shape, steps, strict=True) if not s)
-    ):
+    if 0 in steps and tensor.numel() and any(shape[i] > 1 for i, n in enumerate(steps) if not n):
         given.fail(f"{name} must not repeat its elements, but has strides {steps}")
 
 
-def _inputs(given: Arguments, shapes: Shapes) -> dict[str, Any]:
-    layout, key_layout = shapes.layout, shapes.layout if given.block_table is None else None
+def _keys_and_values(given: Arguments, shapes: Shapes) -> tuple[Tensor, Tensor]:
     query, key, value = given.query, given.key, given.value
     if key.dtype != value.dtype or key.dtype not in (query.dtype, torch.int8, torch.int32):
         given.fail(
             f"key and value must both be of query's type, int8 or int32, but query is "
             f"{query.dtype}, key is {key.dtype} and value is {value.dtype}"
         )
-    _check_same_size(
-        given, "key", key_size(given, "key", layout, shapes.key_heads), shapes.head_size
-    )
-    fields = {
-        "query": layouts.to_bsnd(query, layout, shapes.heads),
-        "key": as_keys(key, key_layout, shapes.key_heads),
-    }
-    # Kernels read a latent cache once if they see that it is both.
-    is_latent = value is key or (value.is_set_to(key) and value.numel() > 0)
-    fields["value"] = fields["key"] if is_latent else as_keys(value, key_layout, shapes.key_heads)
-    if key_layout and fields["key"].size(0) != shapes.batch:
+    keys = _key_view(given, shapes, "key", shapes.head_size)
+    if given.block_table is None and keys.size(0) != shapes.batch:
         given.fail(f"key must have query's batch, {shapes.batch}, but has shape {tuple(key.shape)}")
-    _check_same_tokens(given, "value", "key", fields["value"], fields["key"])
+    # Kernels read a latent cache once if they see that it is both.
+    if value is key or (value.is_set_to(key) and value.numel() > 0):
+        return keys, keys
+    values = as_keys(value, shapes.layout if given.block_table is None else None, shapes.key_heads)
+    _check_same_tokens(given, "value", "key", values, keys)
+    return keys, values
 
-    if given.has_pair("query_rope", "key_rope"):
-        assert given.query_rope is not None and given.key_rope is not None
-        types = {given.query_rope.dtype, given.key_rope.dtype, query.dtype} - {torch.int8}
-        if (
-            len(types) != 1
-            or given.query_rope.dtype not in FLOATS
-            or given.key_rope.dtype not in FLOATS
-        ):
-            given.fail(
-                f"query_rope and key_rope must be of one floating-point type, and query of that or "
-                f"int8, but they are {given.query_rope.dtype}, {given.key_rope.dtype} and "
-                f"{query.dtype}"
-            )
-        size = head_size(given, "query_rope", layout, shapes.heads)
-        _check_same_size(
-            given, "key_rope", key_size(given, "key_rope", layout, shapes.key_heads), size
+
+def _ropes(given: Arguments, shapes: Shapes, query: Tensor, key: Tensor) -> dict[str, Any]:
+    """`query` and `key` are the description's."""
+    if not given.has_pair("query_rope", "key_rope"):
+        return {}
+    assert given.query_rope is not None and given.key_rope is not None
+    dtype = given.query_rope.dtype
+    if (
+        dtype not in FLOATS
+        or given.key_rope.dtype != dtype
+        or query.dtype not in (dtype, torch.int8)
+    ):
+        given.fail(
+            f"query_rope and key_rope must be of one floating-point type, and query of that or "
+            f"int8, but they are {dtype}, {given.key_rope.dtype} and {query.dtype}"
         )
-        fields["query_rope"] = layouts.to_bsnd(given.query_rope, layout, shapes.heads)
-        fields["key_rope"] = as_keys(given.key_rope, key_layout, shapes.key_heads)
-        for name in ("query", "key"):
-            _check_same_tokens(given, f"{name}_rope", name, fields[f"{name}_rope"], fields[name])
-    return fields
+    size = head_size(given, "query_rope", shapes.layout, shapes.heads)
+    query_rope = layouts.to_bsnd(given.query_rope, shapes.layout, shapes.heads)
+    key_rope = _key_view(given, shapes, "key_rope", size)
+    _check_same_tokens(given, "query_rope", "query", query_rope, query)
+    _check_same_tokens(given, "key_rope", "key", key_rope, key)
+    return {"query_rope": query_rope, "key_rope": key_rope}
 
 
-def _check_same_size(given: Arguments, name: str, size: int, expected: int) -> None:
-    if size != expected:
+def _key_view(given: Arguments, shapes: Shapes, name: str, expected: int) -> Tensor:
+    """Of `key` or `key_rope`, whose heads must have `expected` elements."""
+    tensor: Tensor = getattr(given, name)
+    if (size := key_size(given, name, shapes.layout, shapes.key_heads)) != expected:
         given.fail(
             f"{name} must have heads of {expected} elements, like {name.replace('key', 'query')}, "
-            f"but its shape {tuple(getattr(given, name).shape)} gives {size} with "
-            f"num_key_value_heads {given.num_key_value_heads or given.num_heads}"
+            f"but its shape {tuple(tensor.shape)} gives {size} with num_key_value_heads "
+            f"{shapes.key_heads}"
         )
+    return as_keys(tensor, shapes.layout if given.block_table is None else None, shapes.key_heads)
 
 
 def _check_same_tokens(given: Arguments, name: str, like: str, view: Tensor, other: Tensor) -> None:
@@ -181,28 +190,25 @@ def _prefix(given: Arguments, shapes: Shapes) -> dict[str, Any]:
 def _left_padding(given: Arguments, shapes: Shapes) -> dict[str, Any]:
     """A size acts only beside its list of lengths."""
     fields = {}
-    for field, name, acts in (
-        (
-            "query_padding",
-            "query_padding_size",
-            given.actual_seq_lengths is not None and not shapes.decodes,
-        ),
-        ("key_padding", "kv_padding_size", given.actual_seq_lengths_kv is not None),
-    ):
-        size: Tensor | None = getattr(given, name)
-        if size is None or not acts:
-            continue
-        if size.numel() != 1 or size.dtype != torch.int64:
-            given.fail(
-                f"{name} must be one int64, but is {size.dtype} of shape {tuple(size.shape)}"
-            )
-        if shapes.packed or (field == "key_padding" and given.block_table is not None):
-            given.fail(
-                f"{name} counts from the end of a padded tensor, so it must be None when that is "
-                "packed or paged"
-            )
-        fields[field] = size.view(1)
+    has_query_lengths = given.actual_seq_lengths is not None and not shapes.decodes
+    if given.query_padding_size is not None and has_query_lengths:
+        fields["query_padding"] = _padding_size(given, "query_padding_size", not shapes.packed)
+    if given.kv_padding_size is not None and given.actual_seq_lengths_kv is not None:
+        is_padded = not shapes.packed and given.block_table is None
+        fields["key_padding"] = _padding_size(given, "kv_padding_size", is_padded)
     return fields
+
+
+def _padding_size(given: Arguments, name: str, is_padded: bool) -> Tensor:
+    size: Tensor = getattr(given, name)
+    if size.numel() != 1 or size.dtype != torch.int64:
+        given.fail(f"{name} must be one int64, but is {size.dtype} of shape {tuple(size.shape)}")
+    if not is_padded:
+        given.fail(
+            f"{name} counts from the end of a padded tensor, so it must be None when that is "
+            "packed or paged"
+        )
+    return size.view(1)
 
 
 def _sinks(given: Arguments, shapes: Shapes) -> Tensor | None:

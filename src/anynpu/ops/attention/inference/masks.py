@@ -41,24 +41,23 @@ def visibility(
     if mode == _TREE:
         return {"tree": _tree(given, mask, shapes, lengths)}
 
-    band = {"before": _bounded(given.pre_tokens), "after": _bounded(given.next_tokens)}
     if mode >= _TOP_LEFT and mask.shape in TEMPLATE_SHAPES:
         if mode == _TOP_LEFT:
             return {} if shapes.decodes else {"after": 0}
-        return {"from_end": True, **(band if mode == _BAND else {"after": 0})}
+        return {"from_end": True, **(_band(given) if mode == _BAND else {"after": 0})}
     if mode >= _TOP_LEFT and not shapes.decodes:
         given.fail(
             f"with sparse_mode {mode}, atten_mask must be the causal template, of a shape in "
             f"{TEMPLATE_SHAPES}, but has shape {tuple(mask.shape)}"
         )
     has_band = mode == _MASK and not shapes.decodes and not left_padded
-    return {"hidden": _full(given, mask, shapes, extent), **(band if has_band else {})}
+    return {"hidden": _full(given, mask, shapes, extent), **(_band(given) if has_band else {})}
 
 
-def bias(given: Arguments, shapes: Shapes, extent: Extent) -> Tensor | None:
+def bias(given: Arguments, shapes: Shapes, extent: Extent) -> dict[str, Any]:
     shift = given.pse_shift
     if shift is None:
-        return None
+        return {}
     if not shift.is_floating_point():
         given.fail(f"pse_shift must be of a floating-point type, but is {shift.dtype}")
     if shift.dim() != 4 or shift.size(1) != shapes.heads or not _covers(shift, extent):
@@ -66,7 +65,7 @@ def bias(given: Arguments, shapes: Shapes, extent: Extent) -> Tensor | None:
             f"pse_shift must have shape ({extent.batch} or 1, {shapes.heads}, at least "
             f"{extent.queries}, at least {extent.keys}), but has {tuple(shift.shape)}"
         )
-    return shift
+    return {"bias": shift}
 
 
 def _full(given: Arguments, mask: Tensor, shapes: Shapes, extent: Extent) -> Tensor:
@@ -100,6 +99,10 @@ def _tree(given: Arguments, mask: Tensor, shapes: Shapes, lengths: tuple[int, ..
 def _covers(tensor: Tensor, extent: Extent) -> bool:
     batch, *_, queries, keys = tensor.shape
     return batch in (1, extent.batch) and queries >= extent.queries and keys >= extent.keys
+
+
+def _band(given: Arguments) -> dict[str, int]:
+    return {"before": _bounded(given.pre_tokens), "after": _bounded(given.next_tokens)}
 
 
 def _bounded(tokens: int) -> int:

@@ -13,6 +13,7 @@ from anynpu.ops.attention.inference.shapes import Shapes
 # The antiquant modes, by what has a scale of its own.
 _CHANNEL, _TOKEN, _HEAD, _TOKEN_AND_HEAD, _SLOT, _SLOT_AND_HEAD = range(6)
 _V1_QUERY_SCALES = ("dequant_scale1", "quant_scale1", "dequant_scale2")
+_OFFSETS = ("antiquant_offset", "key_antiquant_offset", "value_antiquant_offset")
 _PER_TOKEN_AND_HEAD_QUERY = 3
 
 
@@ -21,6 +22,7 @@ def input_scales(given: Arguments, shapes: Shapes, extent: Extent, key: Tensor) 
     if given.query.dtype == torch.int8:
         if given.key.dtype != torch.int8:
             given.fail(f"key must be int8 when query is, but is {given.key.dtype}")
+        _refuse_with_int8_query(given, *_OFFSETS)
         return _v2_query(given, shapes) if given.dialect is V2 else _v1_query(given)
     for name in (*_V1_QUERY_SCALES, "dequant_scale_query"):
         if getattr(given, name) is not None:
@@ -38,10 +40,7 @@ def input_scales(given: Arguments, shapes: Shapes, extent: Extent, key: Tensor) 
             given.fail(f"{name} is only for integer keys, but key is {given.key.dtype}")
         return {}
     if not (is_separate or is_combined):
-        given.fail(
-            f"key is {given.key.dtype} and query is {given.query.dtype}, which needs "
-            "key_antiquant_scale and value_antiquant_scale, but they are None"
-        )
+        given.fail(_without_scales(given))
     return _cache_scales(given, shapes, extent, key, is_separate)
 
 
@@ -67,9 +66,21 @@ def output_scales(given: Arguments, shapes: Shapes) -> dict[str, Any]:
     return {"out_scale": scale.reshape(shape), "out_offset": offset}
 
 
+def _without_scales(given: Arguments) -> str:
+    types = f"key is {given.key.dtype} and query is {given.query.dtype}"
+    if given.dialect.takes("key_antiquant_scale"):
+        return (
+            f"{types}, which needs key_antiquant_scale and value_antiquant_scale, but they are None"
+        )
+    if given.dialect.takes("antiquant_scale"):
+        return f"{types}, which needs antiquant_scale, but that is None"
+    return f"key must be of query's type, but {types}"
+
+
 def _v1_query(given: Arguments) -> dict[str, Any]:
-    _refuse_with_int8_query(given, "antiquant_scale", "key_antiquant_scale")
-    _refuse_with_int8_query(given, "antiquant_offset", "value_antiquant_scale")
+    _refuse_with_int8_query(
+        given, "antiquant_scale", "key_antiquant_scale", "value_antiquant_scale"
+    )
     scores, weights, values = (_one_number(given, name) for name in _V1_QUERY_SCALES)
     return {"score_scale": scores, "weight_scale": weights, "value_scale": values.view(1, 1, 1, 1)}
 
@@ -100,7 +111,6 @@ def _refuse_with_int8_query(given: Arguments, *names: str) -> None:
 
 
 def _one_number(given: Arguments, name: str) -> Tensor:
-    _refuse_with_int8_query(given, "key_antiquant_offset", "value_antiquant_offset")
     tensor: Tensor | None = getattr(given, name)
     if tensor is not None and tensor.numel() == 1:
         if tensor.is_floating_point():
@@ -168,8 +178,10 @@ def _by_mode(
     if mode == _TOKEN and tensor.dim() == 3:
         tensor = tensor.squeeze(0)
     rule = f"({', '.join(map(str, leading))}, {'' if by_slot else 'at least '}{last})"
-    if tensor.shape[:-1] != leading or (
-        tensor.size(-1) != last if by_slot else tensor.size(-1) < last
+    if (
+        tensor.shape[:-1] != leading
+        or tensor.size(-1) < last
+        or (by_slot and tensor.size(-1) > last)
     ):
         return None, rule
     return (tensor.transpose(1, 2) if has_heads else tensor.unsqueeze(2)).unsqueeze(3), rule

@@ -136,6 +136,9 @@ def _keys_of(call: Attention, b: int) -> _Keys:
     position = torch.cat([torch.arange(prefix, device=column.device), position + prefix])
     valid = torch.cat([valid.new_ones(prefix), valid])
 
+    def by_column(factor: Tensor) -> Tensor:
+        return factor[slot] if call.scales_by_slot else _entry(factor, b)[: len(valid)]
+
     def read(
         tensor: Tensor, first: Tensor | None, scale: Tensor | None, offset: Tensor | None
     ) -> Tensor:
@@ -143,13 +146,9 @@ def _keys_of(call: Attention, b: int) -> _Keys:
         if first is not None:
             numbers = torch.cat([_numbers(first[0]), numbers])
         if offset is not None:
-            numbers = numbers + (
-                offset[slot] if call.scales_by_slot else _by_column(offset, b, len(valid))
-            )
+            numbers = numbers + by_column(offset)
         if scale is not None:
-            numbers = numbers * (
-                scale[slot] if call.scales_by_slot else _by_column(scale, b, len(valid))
-            )
+            numbers = numbers * by_column(scale)
         return numbers.masked_fill(~valid[:, None, None], 0)
 
     key = read(call.key, call.key_prefix, call.key_scale, call.key_offset)
@@ -167,11 +166,13 @@ def _check_contents(call: Attention) -> None:
         ("query_padding_size", call.query_padding, call.query, call.query_lengths),
         ("kv_padding_size", call.key_padding, call.key, call.key_lengths),
     ):
-        longest = 0 if padding is None else max(map(int, lengths), default=0)
-        if call.query.size(1) != 1 and _start(padding, tensor.size(1), longest) < 0:
+        if padding is None or call.query.size(1) == 1:
+            continue
+        longest = max(map(int, lengths), default=0)
+        if _start(padding, tensor.size(1), longest) < 0:
             raise RuntimeError(
                 f"attention: {name} plus a sequence's length must be at most the {tensor.size(1)} "
-                f"rows that are stored, but they are {padding} and {longest}"
+                f"rows that are stored, but they are {int(padding)} and {longest}"
             )
     if call.block_table is None or call.query.is_cuda:
         return
@@ -196,10 +197,6 @@ def _start(padding: Tensor | None, stored: int, length: int | Tensor) -> int | T
 
 def _entry(tensor: Tensor, b: int) -> Tensor:
     return tensor[b if len(tensor) > 1 else 0]
-
-
-def _by_column(tensor: Tensor, b: int, columns: int) -> Tensor:
-    return _entry(tensor, b)[:columns]
 
 
 def _numbers(stored: Tensor) -> Tensor:

@@ -1,5 +1,6 @@
 """What the layouts and head counts say about shapes. It reads no list, so fakes use it too."""
 
+import operator
 from typing import NamedTuple
 
 import torch
@@ -14,6 +15,11 @@ LAYOUTS = (
     *("BSH", "BSH_BNSD", "BSH_NBSD", "BSND", "BSND_BNSD", "BSND_NBSD"),
     *("BNSD", "BNSD_BSND", "BNSD_NBSD", "NSD", "TND", "TND_NTD", "NTD", "NTD_TND"),
 )
+_PICK_AXES = {
+    layout: operator.itemgetter(*map("BSTNDH".index, layout))
+    for name in LAYOUTS
+    for layout in name.split("_")
+}
 # An operator gets a dtype as its number in PyTorch's C++.
 _OUT_DTYPES = {
     1: torch.int8,
@@ -47,8 +53,8 @@ class Shapes(NamedTuple):
     @property
     def out(self) -> tuple[int, ...]:
         size = self.value_size if self.value_size and self.head_size else self.head_size
-        sizes = {"B": self.batch, "S": self.rows, "T": self.rows, "N": self.heads, "D": size}
-        return tuple(sizes.get(axis, self.heads * size) for axis in self.out_layout)
+        sizes = self.batch, self.rows, self.rows, self.heads, size, self.heads * size
+        return _PICK_AXES[self.out_layout](sizes)
 
     @property
     def lse(self) -> tuple[int, ...]:
@@ -112,8 +118,9 @@ def key_size(given: Arguments, name: str, layout: str, heads: int) -> int:
             f"{name} is a pool of shape {tuple(shape)}, but its {axis} num_key_value_heads, which "
             f"is {heads}"
         )
-    sizes = {3: shape[2] // heads, 4: shape[-1], 5: shape[2] * shape[-1]}
-    return _unpacked(pool, sizes[len(shape)])
+    if len(shape) == 3:
+        return _unpacked(pool, shape[2] // heads)
+    return _unpacked(pool, shape[3] if len(shape) == 4 else shape[2] * shape[4])
 
 
 def as_keys(tensor: Tensor, layout: str | None, heads: int) -> Tensor:
@@ -121,15 +128,18 @@ def as_keys(tensor: Tensor, layout: str | None, heads: int) -> Tensor:
     if layout is None and tensor.dim() == 5:
         return tensor.permute(0, 3, 1, 2, 4)
     layout = layout or ("BSH" if tensor.dim() == 3 else "BNSD")
+    if layout == "BSH":  # the commonest pool, in one view instead of two
+        batch, rows, width = tensor.shape
+        return tensor.view(batch, rows, heads, 1, width // heads)
     return layouts.to_bsnd(tensor, layout, heads).unsqueeze(3)
 
 
 def out_dtype(given: Arguments) -> torch.dtype:
-    quantizes = given.quant_scale2 is not None
-    if given.query.dtype not in (*FLOATS, torch.int8):
-        given.fail(f"query must be float16, bfloat16, float32 or int8, but is {given.query.dtype}")
-    if not quantizes and given.query.dtype != torch.int8:
-        return given.query.dtype
+    dtype, quantizes = given.query.dtype, given.quant_scale2 is not None
+    if dtype not in FLOATS and dtype != torch.int8:
+        given.fail(f"query must be float16, bfloat16, float32 or int8, but is {dtype}")
+    if not quantizes and dtype != torch.int8:
+        return dtype
     if given.out_dtype is not None:
         if given.out_dtype not in _OUT_DTYPES:
             given.fail(
