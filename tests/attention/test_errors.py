@@ -10,6 +10,8 @@ import torch_npu
 
 from .calls import V2_NAMES, Call, Form
 
+pytestmark = pytest.mark.usefixtures("reference_only")
+
 PADDED = Form(layout="BNSD", dtype=torch.float32)  # query (2, 4, 5, 32), key (2, 2, 22, 32)
 PACKED = replace(PADDED, layout="TND")  # query (5, 4, 32)
 DECODE = replace(PADDED, decode=True)

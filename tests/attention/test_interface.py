@@ -9,6 +9,7 @@ import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 import torch_npu
+from anynpu.ops.attention.inference import launch
 
 from .calls import PACKED, PADDED, Call, Form, inside_garbage
 
@@ -193,6 +194,22 @@ def test_results_are_known_without_running(form):
         fakes = converted(mode.from_tensor)
         for results in (call.operator(**fakes), infer_output(call, fakes)):
             assert described(results) == real and all(each.is_npu for each in results)
+
+
+@pytest.mark.parametrize(
+    ("changes", "limit"),
+    [
+        ({}, 64),
+        ({"mask": "full"}, 39),
+        ({"bias": True}, 39),
+        ({"bits": 8, "grains": ("token", "token")}, 39),
+    ],
+)
+def test_limit_of_an_update_is_what_every_tensor_covers(changes, limit, monkeypatch):
+    limits = []
+    monkeypatch.setattr(launch.kernels(), "accepts", lambda call: limits.append(call.key_limit))
+    Call.ragged(replace(DECODE, **changes)).run()
+    assert limits == [limit]
 
 
 @pytest.mark.parametrize("name", ["npu_prompt_flash_attention", "npu_incre_flash_attention"])
