@@ -29,6 +29,8 @@ class _Keys(NamedTuple):
 
 def attend(call: Attention) -> None:
     """Takes tensors of the engine."""
+    if isinstance(call.key_lengths, Tensor) and call.key_lengths.is_cpu:  # free to read
+        call = call._replace(key_lengths=tuple(call.key_lengths.tolist()))
     _check_contents(call)
     starts = list(itertools.accumulate(call.query_lengths, initial=0))
     for b, queries in enumerate(call.query_lengths):
