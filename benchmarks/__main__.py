@@ -40,7 +40,7 @@ def measure(options: argparse.Namespace) -> dict:
             and not any(name in row.name for name in options.skip)
         ]
         if options.list:
-            print(*(f"{row.name:24}{row.title}" for row in rows), sep="\n")
+            print(*(f"{row.name:28}{row.title}" for row in rows), sep="\n")
             sys.exit()
         run = {"machine": runner.machine, "quick": options.quick, "rows": []}
         for row in rows:

@@ -7,13 +7,14 @@ import subprocess
 import sys
 import textwrap
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 import anynpu
 from benchmarks import llama
-from benchmarks.harness import Row, Side, Target, meters, publish, results, table
+from benchmarks.harness import Row, Side, Target, machine, meters, publish, results, table
 from benchmarks.harness.runner import Runner
 
 ROOT = Path(__file__).parents[1]
@@ -127,14 +128,30 @@ def test_quantities_are_readable(value, unit, text):
     assert table.quantity(value, unit) == text
 
 
+@pytest.mark.parametrize(
+    ("card", "work", "printed"),
+    [
+        ("NVIDIA H100 80GB HBM3", (2e12, "B"), "(2 TB/s, 60% of peak) | peer 2 s (1 TB/s, 30% of"),
+        ("NVIDIA H100 80GB HBM3", (5e14, "FLOP"), "(500 TFLOP/s, 51% of peak)"),
+        ("Another card", (5e14, "FLOP"), "(500 TFLOP/s) "),
+        ("Another card", [(1e12, "B"), (2e12, "B")], "(1 TB/s, 30% of peak) | peer 2 s (1 TB/s"),
+    ],
+)
+def test_a_rate_is_a_share_of_the_peak_where_that_is_known(card, work, printed):
+    properties = SimpleNamespace(name=card, memory_clock_rate=2_619_000, memory_bus_width=5120)
+    row = Row("a/b", "", Target("ratio"), [Side("ours", None), Side("peer", None)], work=work)
+    summary = results.summarise(row, [[1], [2]], machine.peaks_of(properties))
+    assert printed in table.markdown(run_of(summary))
+
+
 def test_the_page_keeps_its_text_and_never_mixes_machines(tmp_path):
     page = tmp_path / "benchmarks.md"
     text = (ROOT / "docs/benchmarks.md").read_text("utf-8").partition(publish.RESULTS_MARK)
     page.write_text(text[0] + text[1], "utf-8")
 
-    def update(group, **machine):
+    def update(group, **hardware):
         row = result(Target("absolute"), [1], name=f"{group}/row")
-        publish.update_page(run_of(row, **machine), page)
+        publish.update_page(run_of(row, **hardware), page)
         introduction, _, rest = page.read_text("utf-8").partition(publish.RESULTS_MARK)
         assert introduction == text[0]
         plots = sorted(path.stem for path in tmp_path.glob("benchmarks/*.svg"))
@@ -164,6 +181,7 @@ def test_a_quick_run_writes_a_table_json_and_plots(tmp_path):
     assert run["machine"]["PyTorch"] == torch.__version__
     names = {row["name"] for row in run["rows"]}
     assert {"eager/add", "compiled/decode", "memory/train", "startup/import"} <= names
+    assert {"attention/int8", "attention/mla", "attention/update", "demo/generate"} <= names
     assert "compiled/train" not in names
     for row in run["rows"]:
         assert row["figure"]["median"] > 0

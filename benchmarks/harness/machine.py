@@ -5,6 +5,15 @@ import platform
 
 import torch
 
+# In bfloat16, with no sparsity, from NVIDIA's data sheets.
+_PEAK_FLOPS = {
+    "NVIDIA A100-SXM4-40GB": 312e12,
+    "NVIDIA A100-SXM4-80GB": 312e12,
+    "NVIDIA H100 80GB HBM3": 989e12,
+    "NVIDIA H100 PCIe": 756e12,
+    "NVIDIA H200": 989e12,
+}
+
 
 def describe() -> dict[str, str | int]:
     """Call this in a process that has npu."""
@@ -29,3 +38,17 @@ def describe() -> dict[str, str | int]:
             "Triton": triton.__version__,
         }
     return machine
+
+
+def peaks() -> dict[str, float]:
+    """Bytes and FLOP a second, as far as they are known. Call this in a process that has npu."""
+    import anynpu
+
+    return peaks_of(torch.cuda.get_device_properties(0)) if anynpu.engine_name() == "cuda" else {}
+
+
+def peaks_of(card: "torch.cuda._CudaDeviceProperties") -> dict[str, float]:
+    # The clock is in kHz and the bus in bits, and memory moves data twice a cycle.
+    bandwidth = 2 * 1000 * card.memory_clock_rate * card.memory_bus_width / 8
+    known = {"B": bandwidth, "FLOP": _PEAK_FLOPS.get(card.name)}
+    return {unit: peak for unit, peak in known.items() if peak}

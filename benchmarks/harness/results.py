@@ -14,12 +14,18 @@ _FIGURES = {
 }
 
 
-def summarise(row: Row, samples: list[list[float]]) -> dict:
+def summarise(row: Row, samples: list[list[float]], peaks: dict[str, float] | None = None) -> dict:
     """The figure is taken round by round, so that what slows both sides of a round cancels."""
     sides = [
         {"label": side.label, **_statistics(values), "samples": values}
         for side, values in zip(row.sides, samples, strict=True)
     ]
+    if row.work:
+        works = row.work if isinstance(row.work, list) else [row.work] * len(sides)
+        for side, (amount, unit) in zip(sides, works, strict=True):
+            side["rate"] = {"value": amount / side["median"], "unit": f"{unit}/s"}
+            if peaks and unit in peaks:
+                side["rate"]["share_of_peak"] = side["rate"]["value"] / peaks[unit]
     ours, *peers = sides
     peer = min(peers, key=lambda side: side["median"], default=None)
     if row.target.figure == "absolute":
@@ -45,7 +51,6 @@ def _heading(row: Row) -> dict:
         "name": row.name,
         "title": row.title,
         "unit": row.unit,
-        "work": row.work,
         "target": dataclasses.asdict(row.target),
     }
 

@@ -1,7 +1,7 @@
 """How a workload describes a row of the table. A description is cheap: it holds no tensor."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal, TypeVar
 
 import torch
@@ -10,12 +10,15 @@ from benchmarks.harness.meters import Meter
 
 T = TypeVar("T")
 Prepare = Callable[[torch.device], Meter]
+Work = tuple[float, str]  # what one step does, such as (2e9, "FLOP")
 
 
 @dataclass(frozen=True)
 class Context:
     engine: str
     quick: bool
+    # The most "B" and "FLOP" that the hardware can do in a second, where that is known.
+    peaks: dict[str, float] = field(default_factory=dict)
 
     def pick(self, *, cpu: T, cuda: T, quick: T) -> T:
         """The size that suits this run."""
@@ -56,7 +59,7 @@ class Row:
     target: Target
     sides: Sequence[Side]  # ours, then the peers
     unit: str = "s"
-    work: tuple[float, str] | None = None  # what one step does, such as (2e9, "FLOP"), for a rate
+    work: Work | list[Work] | None = None  # for a rate; a list has an entry for each side
     rounds: int = 21
     fresh_processes: bool = False  # for every round, when a process's history would show
     tolerance: float = 1e-2  # the relative error allowed between the sides' outputs

@@ -20,7 +20,7 @@ class Runner:
         if self.machine["engine"] == "off":
             self.close()
             raise WorkerError("there is no npu to measure, because ANYNPU_ENGINE=off")
-        self.context = Context(self.machine["engine"], quick)
+        self.context = Context(self.machine["engine"], quick, self._workers[False].call("peaks"))
 
     def __enter__(self) -> Self:
         return self
@@ -38,7 +38,7 @@ class Runner:
     def measure(self, row: Row) -> dict:
         """The row's result. A row that fails says why, and the next one gets new processes."""
         try:
-            return results.summarise(row, self._samples(row))
+            return results.summarise(row, self._samples(row), self.context.peaks)
         except WorkerError as error:
             self.close()
             return results.failure(row, str(error))

@@ -52,9 +52,9 @@ def _cells(row: dict) -> tuple[str, ...]:
 
 def _measured(row: dict, side: dict) -> str:
     text = quantity(side["median"], row["unit"])
-    if row["work"]:
-        amount, unit = row["work"]
-        text += f" ({quantity(amount / side['median'], f'{unit}/s')})"
+    if rate := side.get("rate"):
+        share = f", {rate['share_of_peak']:.0%} of peak" if "share_of_peak" in rate else ""
+        text += f" ({quantity(rate['value'], rate['unit'])}{share})"
     return text
 
 

@@ -78,6 +78,9 @@ class Bench:
     def describe(self) -> dict[str, str | int]:
         return machine.describe()
 
+    def peaks(self) -> dict[str, float]:
+        return machine.peaks()
+
     def prepare(self, workloads: str, context: Context, name: str, index: int) -> list | None:
         rows = importlib.import_module(workloads).rows(context)
         side = next(row for row in rows if row.name == name).sides[index]

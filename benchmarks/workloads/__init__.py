@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 
 from benchmarks.harness import Context, Row
-from benchmarks.workloads import compiled, eager, graphs, kernels, memory, startup
+from benchmarks.workloads import attention, compiled, demo, eager, graphs, kernels, memory, startup
 
-GROUPS = (eager, kernels, compiled, graphs, memory, startup)
+GROUPS = (eager, kernels, compiled, graphs, attention, demo, memory, startup)
 
 
 def rows(context: Context) -> Iterator[Row]:

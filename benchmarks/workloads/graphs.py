@@ -18,6 +18,7 @@ def captured(step: llama.Step, device: torch.device) -> llama.Step:
     graph = torch.npu.NPUGraph() if device.type == "npu" else torch.cuda.CUDAGraph()
     with module.graph(graph):
         output = step()
+    graph.step = step  # a CUDAGraph does not keep alive the tensors that it reads
     return lambda: graph.replay() or output
 
 
