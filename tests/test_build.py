@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from anynpu.native import build, core
+from anynpu.native import build, core, kernels
 
 # It logs each call, waits while `pause` exists, and makes the file after -o.
 COMPILER = """#!/bin/sh
@@ -80,6 +80,16 @@ def test_pytorch_the_compiler_and_the_source_each_select_a_build(
         change()
         folders.add(build.build_folder(library, cache, build.Compiler.find()))
     assert len(folders) == 5
+
+
+def test_the_kernels_are_built_for_each_instruction_set_apart(cache, tmp_path, monkeypatch):
+    folders = set()
+    for capability, flag in (("DEFAULT", "-fopenmp"), ("AVX2", "-mavx2"), ("AVX512", "-mavx512f")):
+        monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda name=capability: name)
+        folders.add(build.ensure_built(kernels.library(), cache))
+        calls = (tmp_path / "calls").read_text()
+        assert flag in calls and ("-mavx512" in calls) == (capability == "AVX512")
+    assert len(folders) == 3
 
 
 def test_concurrent_first_uses_share_one_build(cache, tmp_path, capsys):

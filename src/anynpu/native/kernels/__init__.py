@@ -28,7 +28,7 @@ def load() -> None:
 def library() -> build.Library:
     """It uses the instructions that PyTorch does, so ATEN_CPU_CAPABILITY applies to both."""
     capability = torch.backends.cpu.get_cpu_capability()
-    flags = ("-fopenmp", "-ffp-contract=fast", *_VECTOR_FLAGS.get(capability, ()))
+    flags = ("-O3", "-fopenmp", "-ffp-contract=fast", *_VECTOR_FLAGS.get(capability, ()))
     if capability == "AVX512" and torch.cpu.get_capabilities().get("avx512_bf16"):
         flags += ("-mavx512bf16",)
     return build.Library("the cpu kernels", Path(__file__).parent, (_PRODUCT,), _link, flags)
