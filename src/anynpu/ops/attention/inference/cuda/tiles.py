@@ -139,7 +139,7 @@ def _key_part(
         across = channel // RUN * tensor.run + channel % RUN * tensor.channel
     else:
         across = channel * tensor.channel
-    origin = block.to(tl.int64) * tensor.block + row.to(tl.int64) * tensor.row
+    origin = block.to(tl.int64) * tensor.block + tl.cast(row, tl.int64) * tensor.row
     pointers = (
         tensor.data + (origin + head.to(tl.int64) * tensor.head) + (within * tensor.row + across)
     )
