@@ -390,3 +390,15 @@ class TestHeldStream:
                 threading.Timer(0.2, gate.open).start()
                 found = compute()
             torch.testing.assert_close(found, compute())
+
+
+@pytest.mark.parametrize("operator", ["add_", "copy_", "maximum"])
+def test_overlapping_arguments_are_refused_in_foreign_memory_too(operator):
+    tensor = torch.from_dlpack(torch.arange(6.0, device="npu"))
+    written, read = tensor[1:], tensor[:-1]
+    with pytest.raises(RuntimeError, match="refer to a single memory location"):
+        if operator == "maximum":
+            torch.maximum(read, read, out=written)
+        else:
+            getattr(written, operator)(read)
+    assert tensor.tolist() == list(range(6))

@@ -95,8 +95,9 @@ Tensor Crossing::read(const Tensor& tensor) {
   if (!is_npu(tensor)) return tensor;
   // The same tensor twice must stay the same tensor: kernels tell in-place work by that. Those that
   // write long lists do not, and searching all of a list would take quadratic time.
-  for (size_t i = 0; i < std::min(written_.size(), kMostWrittenArguments); ++i) {
-    if (written_[i].tensor.is_same(tensor)) return written_[i].alias;
+  c10::ArrayRef searched(written_.data(), std::min(written_.size(), kMostWrittenArguments));
+  for (const Written& written : searched) {
+    if (written.tensor.is_same(tensor)) return written.alias;
   }
   if (C10_UNLIKELY(is_sparse(tensor))) {
     return sparse_alias(tensor, placement(tensor.device().index()).device,
@@ -104,6 +105,13 @@ Tensor Crossing::read(const Tensor& tensor) {
   }
   const c10::Storage& storage = tensor.storage();
   if (remembers_arguments_) remember(storage);
+  // Kernels refuse overlapping arguments only if they have one storage, and foreign memory would
+  // get a new one each time.
+  for (const Written& written : searched) {
+    if (written.backing && written.tensor.storage().is_alias_of(storage)) {
+      return alias_over(tensor, written.backing);
+    }
+  }
   return alias_over(tensor, engine_storage(storage));
 }
 
