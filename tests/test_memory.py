@@ -2,6 +2,7 @@
 
 import gc
 import mmap
+import random
 from pathlib import Path
 
 import pytest
@@ -51,10 +52,11 @@ def test_freed_blocks_are_reused_until_the_cache_is_emptied(before):
     empty = torch.npu.memory_reserved()
     address = block(256 * MIB).data_ptr()
     assert block(256 * MIB).data_ptr() == address
-    assert torch.npu.memory_reserved() == empty + 256 * MIB
+    reserved = torch.npu.memory_reserved()
+    assert 0 <= reserved - empty - 256 * MIB <= mmap.PAGESIZE
     torch.npu.empty_cache()
     assert torch.npu.memory_reserved() == empty
-    assert torch.npu.max_memory_reserved() == empty + 256 * MIB
+    assert torch.npu.max_memory_reserved() == reserved
 
 
 @pytest.mark.only_on("cpu", reason="a GPU's memory is not the process's")
@@ -68,6 +70,33 @@ def test_large_blocks_go_back_to_the_system(before):
     del blocks[::2]
     torch.npu.empty_cache()
     assert full - resident() > 24 * MIB
+
+
+def test_a_freed_block_is_split_for_smaller_ones_and_merged_again(before):
+    block(64 * MIB)
+    allocations = torch.npu.memory_stats()["num_device_alloc"]
+    parts = [block(size * MIB) for size in (30, 12, 20)]
+    del parts[0], parts[1], parts
+    block(64 * MIB)
+    assert torch.npu.memory_stats()["num_device_alloc"] == allocations
+
+
+@pytest.mark.only_on("cpu", reason="CUDA's cache has no bound")
+def test_blocks_of_many_sizes_never_overlap_and_the_cache_stays_near_the_peak(before):
+    empty, choose, held = torch.npu.memory_reserved(), random.Random(0), {}
+    for number in range(200):
+        slot = choose.randrange(8)
+        if slot in held:
+            marks, owner = held.pop(slot)
+            assert marks.eq(owner).all()
+            del marks
+        size = choose.randrange(1, (number + 8) * MIB // 8)
+        held[slot] = block(size)[:: mmap.PAGESIZE].fill_(number), number
+    peak = torch.npu.max_memory_allocated() - before
+    assert torch.npu.max_memory_reserved() - empty < peak + 24 * MIB
+    held.clear()
+    torch.npu.empty_cache()
+    assert torch.npu.memory_reserved() == empty
 
 
 def test_statistics_in_every_form(before):

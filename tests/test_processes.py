@@ -19,7 +19,9 @@ def test_a_fork_is_spoiled_by_use_and_not_by_questions(run_python):
             assert child.exitcode == 0
 
         def works():
+            before = torch.npu.memory_allocated()
             assert torch.ones(2, device="npu").sum().item() == 2
+            assert torch.npu.memory_allocated() == before
 
         def is_refused():
             assert torch.npu.device_count() == 2 and not torch.npu.is_initialized()

@@ -29,34 +29,39 @@ namespace {
 constexpr size_t kGranule = 512;
 constexpr size_t kLargestSmall = 1 << 20;
 
-// A forked child frees inherited tensors, but may have inherited a locked mutex too.
-bool in_forked_child = false;
-[[maybe_unused]] const int fork_handler =
-    pthread_atfork(nullptr, nullptr, [] { in_forked_child = true; });
+// Mapped pages may exceed the most in use by a little. With no room for fragments, a loop would
+// unmap them and fault them in again at every turn.
+constexpr size_t kSlackDivisor = 32;
+constexpr size_t kLeastSlack = 16 << 20;
 
-// The data of every block of every pool, cached or in use.
+// Positions in a StatArray.
+enum Kind { kAll, kSmall, kLarge };
+
+// A child that was forked after the pools were made frees inherited tensors, but may have inherited
+// a locked mutex too.
+bool in_forked_child = false;
+
+// The data of every small block, cached or in use, and of every large one in use.
 std::mutex blocks_mutex;
 auto& blocks = *new std::unordered_set<void*>;
 
-// Large blocks are mapped, because malloc would keep the pages of those that the pool gives up.
-void* obtain(size_t bytes, bool large) {
-  if (!large) return std::aligned_alloc(kAlignment, bytes);
-  void* memory = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-  return memory == MAP_FAILED ? nullptr : memory;
+void set_owned(void* data, bool owned) {
+  std::lock_guard lock(blocks_mutex);
+  owned ? void(blocks.insert(data)) : void(blocks.erase(data));
 }
 
-void give_up(void* memory, size_t bytes, bool large) {
-  large ? void(munmap(memory, bytes)) : std::free(memory);
+Kind kind_of(size_t size) {
+  return size <= kLargestSmall ? kSmall : kLarge;
 }
 
-void add(StatArray& stats, size_t block_size, size_t amount) {
-  stats[0].increase(amount);
-  stats[block_size <= kLargestSmall ? 1 : 2].increase(amount);
+void add(StatArray& stats, Kind kind, size_t amount) {
+  stats[kAll].increase(amount);
+  stats[kind].increase(amount);
 }
 
-void subtract(StatArray& stats, size_t block_size, size_t amount) {
-  stats[0].decrease(amount);
-  stats[block_size <= kLargestSmall ? 1 : 2].decrease(amount);
+void subtract(StatArray& stats, Kind kind, size_t amount) {
+  stats[kAll].decrease(amount);
+  stats[kind].decrease(amount);
 }
 
 void for_each_stat(c10::CachingDeviceAllocator::DeviceStats& stats, void (Stat::*reset)()) {
@@ -78,30 +83,49 @@ size_t total_memory() {
   return total;
 }
 
+Pool::Pool(c10::DeviceIndex npu) : npu_(npu) {
+  [[maybe_unused]] static const int once =
+      pthread_atfork(nullptr, nullptr, [] { in_forked_child = true; });
+}
+
 void* Pool::allocate(size_t bytes) {
   std::lock_guard lock(mutex_);
-  size_t in_use = stats_.allocated_bytes[0].current;
+  size_t in_use = stats_.allocated_bytes[kAll].current;
   if (bytes > limit_ || in_use + bytes > limit_) out_of_memory(bytes);
 
   size_t size = (bytes + kGranule - 1) / kGranule * kGranule;
-  Block* block = take_cached(size);
-  if (!block) block = take_new(size);
-  block->requested = bytes;
-  add(stats_.allocation, block->size, 1);
-  add(stats_.allocated_bytes, block->size, block->size);
-  add(stats_.requested_bytes, block->size, bytes);
-  return block + 1;
+  Kind kind = kind_of(size);
+  auto take = [&] { return kind == kSmall ? take_small(size) : take_large(size); };
+  void* memory = take();
+  if (!memory) {
+    ++stats_.num_alloc_retries;
+    drop_cached();
+    memory = take();
+  }
+  if (!memory) out_of_memory(size);
+  add(stats_.allocation, kind, 1);
+  add(stats_.allocated_bytes, kind, size);
+  add(stats_.requested_bytes, kind, bytes);
+  return new (memory) Block{this, size, bytes, nullptr} + 1;
 }
 
 void Pool::release(void* data) {
   if (in_forked_child) return;
   Block* block = static_cast<Block*>(data) - 1;
   Pool& pool = *block->pool;
+  Kind kind = kind_of(block->size);
   std::lock_guard lock(pool.mutex_);
-  subtract(pool.stats_.allocation, block->size, 1);
-  subtract(pool.stats_.allocated_bytes, block->size, block->size);
-  subtract(pool.stats_.requested_bytes, block->size, block->requested);
-  block->next = std::exchange(pool.cached_[block->size], block);
+  subtract(pool.stats_.allocation, kind, 1);
+  subtract(pool.stats_.allocated_bytes, kind, block->size);
+  subtract(pool.stats_.requested_bytes, kind, block->requested);
+  if (kind == kSmall) {
+    block->next = std::exchange(pool.cached_small_[block->size], block);
+  } else {
+    set_owned(data, false);
+    subtract(pool.stats_.segment, kLarge, 1);
+    pool.spare_pages_.put(reinterpret_cast<char*>(block),
+                          SparePages::round_up(sizeof(Block) + block->size));
+  }
 }
 
 bool Pool::owns(void* data) {
@@ -110,65 +134,84 @@ bool Pool::owns(void* data) {
   return blocks.count(data);
 }
 
-Pool::Block* Pool::take_cached(size_t size) {
-  // A little slack lets a tensor that grows every step, like a KV cache, find a block.
-  size_t largest = size > kLargestSmall ? size + size / 32 : size;
-  for (auto it = cached_.lower_bound(size); it != cached_.end() && it->first <= largest; ++it) {
-    if (it->second) return std::exchange(it->second, it->second->next);
+void* Pool::take_small(size_t size) {
+  auto cached = cached_small_.find(size);
+  if (cached != cached_small_.end() && cached->second) {
+    return std::exchange(cached->second, cached->second->next);
   }
-  return nullptr;
-}
-
-Pool::Block* Pool::take_new(size_t size) {
-  high_water_ = std::max<size_t>(high_water_, stats_.allocated_bytes[0].current + size);
-  shrink_to(high_water_ - size);
-  void* memory = obtain(sizeof(Block) + size, size > kLargestSmall);
-  if (!memory) {
-    ++stats_.num_alloc_retries;
-    shrink_to(0);
-    memory = obtain(sizeof(Block) + size, size > kLargestSmall);
-  }
-  if (!memory) out_of_memory(size);
+  most_small_ = std::max<size_t>(most_small_, stats_.allocated_bytes[kSmall].current + size);
+  shrink_small_to(most_small_ - size);
+  auto* block = static_cast<Block*>(std::aligned_alloc(kAlignment, sizeof(Block) + size));
+  if (!block) return nullptr;
   ++stats_.num_device_alloc;
-  add(stats_.segment, size, 1);
-  add(stats_.reserved_bytes, size, size);
-  auto* block = new (memory) Block{this, size, 0, nullptr};
-  std::lock_guard lock(blocks_mutex);
-  blocks.insert(block + 1);
+  add(stats_.segment, kSmall, 1);
+  add(stats_.reserved_bytes, kSmall, size);
+  set_owned(block + 1, true);
   return block;
 }
 
+void* Pool::take_large(size_t size) {
+  size_t bytes = SparePages::round_up(sizeof(Block) + size);
+  size_t in_use = stats_.reserved_bytes[kLarge].current - spare_pages_.bytes() + bytes;
+  size_t most = std::max(most_large_, in_use);
+  void* memory = spare_pages_.take(bytes);
+  if (!memory) {
+    shrink_spare_pages_to(most - in_use + std::max(most / kSlackDivisor, kLeastSlack));
+    memory = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    if (memory == MAP_FAILED) return nullptr;
+    ++stats_.num_device_alloc;
+    add(stats_.reserved_bytes, kLarge, bytes);
+  }
+  most_large_ = most;
+  add(stats_.segment, kLarge, 1);
+  set_owned(static_cast<Block*>(memory) + 1, true);
+  return memory;
+}
+
 // Frees cached blocks until no more than `reserved` bytes are held, or none is left.
-void Pool::shrink_to(size_t reserved) {
-  while (!cached_.empty() && size_t(stats_.reserved_bytes[0].current) > reserved) {
+void Pool::shrink_small_to(size_t reserved) {
+  const int64_t& held = stats_.reserved_bytes[kSmall].current;
+  while (!cached_small_.empty() && size_t(held) > reserved) {
     // The smallest block that is enough, else the largest there is.
-    auto it = cached_.lower_bound(stats_.reserved_bytes[0].current - reserved);
-    if (it == cached_.end()) --it;
+    auto it = cached_small_.lower_bound(held - reserved);
+    if (it == cached_small_.end()) --it;
     if (Block* block = it->second) {
       it->second = block->next;
       ++stats_.num_device_free;
-      subtract(stats_.segment, block->size, 1);
-      subtract(stats_.reserved_bytes, block->size, block->size);
-      std::lock_guard lock(blocks_mutex);
-      blocks.erase(block + 1);
-      give_up(block, sizeof(Block) + block->size, block->size > kLargestSmall);
+      subtract(stats_.segment, kSmall, 1);
+      subtract(stats_.reserved_bytes, kSmall, block->size);
+      set_owned(block + 1, false);
+      std::free(block);
     }
-    if (!it->second) cached_.erase(it);
+    if (!it->second) cached_small_.erase(it);
   }
+}
+
+void Pool::shrink_spare_pages_to(size_t bytes) {
+  size_t before = spare_pages_.bytes();
+  if (before <= bytes) return;
+  spare_pages_.shrink_to(bytes);
+  ++stats_.num_device_free;
+  subtract(stats_.reserved_bytes, kLarge, before - spare_pages_.bytes());
+}
+
+void Pool::drop_cached() {
+  shrink_small_to(0);
+  shrink_spare_pages_to(0);
+  most_small_ = most_large_ = 0;
 }
 
 void Pool::out_of_memory(size_t bytes) {
   ++stats_.num_ooms;
   TORCH_CHECK_WITH(OutOfMemoryError, false, "NPU out of memory. Tried to allocate ",
                    format_size(bytes), " on npu:", int(npu_), ", which has ",
-                   format_size(stats_.allocated_bytes[0].current), " in use and a limit of ",
+                   format_size(stats_.allocated_bytes[kAll].current), " in use and a limit of ",
                    format_size(limit_), ".");
 }
 
 void Pool::empty_cache() {
   std::lock_guard lock(mutex_);
-  shrink_to(0);
-  high_water_ = stats_.allocated_bytes[0].current;
+  drop_cached();
 }
 
 size_t Pool::limit() {
@@ -184,7 +227,7 @@ void Pool::set_limit(size_t bytes) {
 c10::CachingDeviceAllocator::DeviceStats Pool::stats() {
   std::lock_guard lock(mutex_);
   auto stats = stats_;
-  stats.allocated_bytes[0].current -= idle_;
+  stats.allocated_bytes[kAll].current -= idle_;
   // A block is never still in use by a stream after it was freed.
   stats.active = stats.allocation;
   stats.active_bytes = stats.allocated_bytes;

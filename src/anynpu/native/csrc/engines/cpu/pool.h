@@ -5,6 +5,7 @@
 #include <map>
 #include <mutex>
 
+#include "engines/cpu/pages.h"
 #include "export.h"
 
 namespace anynpu::cpu {
@@ -12,11 +13,11 @@ namespace anynpu::cpu {
 // Bytes that this process may use: the machine's memory, or its cgroup's limit if that is lower.
 ANYNPU_API size_t total_memory();
 
-// One logical device's memory. Freed blocks are cached, which spares large tensors their page
-// faults, but the cache never takes the pool past the most it has had in use at once.
+// One logical device's memory. Small blocks come from malloc, and large ones are mapped. Freed
+// memory is cached, but neither kind's cache takes it far past the most it has had in use at once.
 class Pool {
  public:
-  explicit Pool(c10::DeviceIndex npu) : npu_(npu) {}
+  explicit Pool(c10::DeviceIndex npu);
 
   void* allocate(size_t bytes);
   static void release(void* data);
@@ -36,16 +37,21 @@ class Pool {
  private:
   struct Block;
 
-  Block* take_cached(size_t size);
-  Block* take_new(size_t size);
-  void shrink_to(size_t reserved);
+  // These two return null if the system has no memory left.
+  void* take_small(size_t size);
+  void* take_large(size_t size);
+  void shrink_small_to(size_t reserved);
+  void shrink_spare_pages_to(size_t bytes);
+  void drop_cached();
   [[noreturn]] void out_of_memory(size_t bytes);
 
   const c10::DeviceIndex npu_;
   std::mutex mutex_;
-  std::map<size_t, Block*> cached_;  // size -> head of a list
+  std::map<size_t, Block*> cached_small_;  // size -> head of a list
+  SparePages spare_pages_;
   size_t limit_ = total_memory();
-  size_t high_water_ = 0;
+  size_t most_small_ = 0;
+  size_t most_large_ = 0;
   std::atomic<int64_t> idle_ = 0;
   c10::CachingDeviceAllocator::DeviceStats stats_;
 };
