@@ -2,6 +2,7 @@ import contextlib
 import ctypes
 import gc
 import os
+import signal
 import sys
 import threading
 import time
@@ -204,7 +205,11 @@ def test_raising_callbacks_are_reported_and_the_rest_run(stream, monkeypatch):
     assert ran == ["blocking", "pending"]
 
 
-def test_interrupt_in_a_pending_callback_reaches_the_program(stream, monkeypatch):
+def test_interrupt_in_a_pending_callback_reaches_the_program(stream, monkeypatch, request):
+    # A shell starts its background jobs with the signal ignored.
+    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, inherited))
+
     def interrupted():
         raise KeyboardInterrupt
 

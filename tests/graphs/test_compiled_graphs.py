@@ -122,6 +122,16 @@ def test_two_forwards_before_one_backward(graphed):
         assert_close(actual, expected)
 
 
+def test_a_write_to_a_saved_result_is_noticed(graphed, calls):
+    fast = graphed(lambda x: x.exp())
+    for _ in range(3):
+        y = fast(on_npu(2).requires_grad_())
+        y.detach().add_(1)
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            y.sum().backward()
+    assert calls() == "CRR"
+
+
 @torch.no_grad()
 def test_one_function_with_the_weights_of_several_layers(graphed, calls):
     layers = [nn.Linear(8, 8).npu() for _ in range(3)]

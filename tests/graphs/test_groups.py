@@ -47,8 +47,11 @@ class Layers:
                 handle = grouped(lambda x=x, out=out: torch.add(x, self.one, out=out))
                 weak = map(torch_npu._C._weak_ref_tensor, (x, out))
                 self.groups.append((gate, handle, *weak))
-                x = out * 2
+                x = self.between_layers(out)
         self.y = x
+
+    def between_layers(self, x):
+        return x * 2
 
     def update(self, amount, one=None, layers=slice(None)):
         for gate, handle, x, out in self.groups[layers]:
@@ -448,6 +451,22 @@ def test_a_record_that_follows_a_wait_is_for_the_next_replay(link):
             assert not npu.current_stream().query()
             event.record(relay)
     assert x.tolist() == [2] * 4
+
+
+@pytest.mark.only_on("cpu", reason="a bad index ends a CUDA context")
+@pytest.mark.parametrize("step", [replay_first, updates_first])
+def test_a_replay_that_fails_still_takes_its_records(step):
+    class Failing(Layers):
+        def between_layers(self, x):
+            return x[index] * 2
+
+    index = torch.arange(4, device="npu")
+    layers = Failing()
+    index += 4
+    with pytest.raises(IndexError, match="out of bounds"):
+        check_steps(layers, step, [2])
+    index -= 4
+    check_steps(layers, replay_first, (3, 4))
 
 
 def test_an_event_belongs_to_its_device():

@@ -162,8 +162,7 @@ void Stream::drain() {
       EnteredStream entered(*this);
       work();
     } catch (...) {
-      std::lock_guard relock(backlog_mutex);
-      if (!failed_.exchange(true)) unreported_failure = std::current_exception();
+      defer_failure(std::current_exception());
     }
     running_task = was_running;
     work = nullptr;
@@ -212,6 +211,11 @@ void Stream::wait_until(const std::function<bool()>& done, Stream* stream, Gate*
   TORCH_CHECK(false, "An npu stream is stalled: nothing opened ", blocker->name_, " within ",
               stall_timeout.count(), " s (ANYNPU_STALL_TIMEOUT). It has been opened now, so the ",
               "stream is usable again.");
+}
+
+void Stream::defer_failure(std::exception_ptr failure) {
+  std::lock_guard lock(backlog_mutex);
+  if (!failed_.exchange(true)) unreported_failure = failure;
 }
 
 void Stream::report_failure() {

@@ -90,6 +90,7 @@ class ANYNPU_API Stream {
   bool query();
   void synchronize();
 
+  static void defer_failure(std::exception_ptr failure);
   // Throws, once, what queued work has thrown.
   static void report_failure();
 

@@ -14,17 +14,20 @@ Lease::Lease(const Tensors& outputs) : outputs_(outputs) {
 Tensors Lease::take() {
   evict();
   std::vector<c10::Storage> loans;
+  // Aliases share one, so that autograd notices a write to a result that it has saved.
+  std::vector<c10::VariableVersion> versions;
   for (Lent& lent : storages_) {
     c10::Storage owner = engine_storage(lent.owner);
     loans.push_back(
         npu_storage(borrow_storage(owner, owner.device()), lent.owner.device().index()));
     lent.loan = loans.back().getWeakStorageImpl();
+    versions.emplace_back(0);
   }
   Tensors tensors;
   for (size_t i = 0; i < outputs_.size(); ++i) {
     tensors.push_back(alias_over(outputs_[i], loans[storage_of_output_[i]]));
     c10::TensorImpl* impl = tensors.back().unsafeGetTensorImpl();
-    if (!impl->is_inference()) impl->set_version_counter(c10::VariableVersion(0));
+    if (!impl->is_inference()) impl->set_version_counter(versions[storage_of_output_[i]]);
   }
   return tensors;
 }

@@ -3,10 +3,16 @@
 #include <ATen/ops/from_blob.h>
 #include <c10/core/impl/VirtualGuardImpl.h>
 
+#include <ranges>
+
 namespace anynpu {
 namespace {
 
 thread_local Piece* piece_under_capture = nullptr;
+
+bool is_flag(const Step& step) {
+  return std::holds_alternative<WaitStep>(step) || std::holds_alternative<RecordStep>(step);
+}
 
 class Replay {
  public:
@@ -23,11 +29,17 @@ class Replay {
     if (stopped_at_ && stopped_at_->timed_out()) return nullptr;
     ReplayScope scope(stream_);
     stopped_at_ = nullptr;
-    while (!stopped_at_ && next_ < program_->steps.size()) {
-      std::visit([this](const auto& step) { take(step); }, program_->steps[next_]);
-      ++next_;
+    try {
+      advance();
+    } catch (...) {
+      auto rest = program_->steps | std::views::drop(next_);
+      if (!stopped_at_ && std::ranges::none_of(rest, is_flag)) throw;
+      // A record that was left over would let the next replay pass its gate before its update.
+      Stream::defer_failure(std::current_exception());
+      has_failed_ = true;
+      ready_.clear();
+      advance();
     }
-    launch_ready();
     return stopped_at_;
   }
 
@@ -37,6 +49,14 @@ class Replay {
     size_t gates_passed;
     std::shared_ptr<Kernels> kernels;
   };
+
+  void advance() {
+    for (; !stopped_at_ && next_ < program_->steps.size(); ++next_) {
+      const Step& step = program_->steps[next_];
+      if (!has_failed_ || is_flag(step)) std::visit([this](auto& each) { take(each); }, step);
+    }
+    launch_ready();
+  }
 
   void take(const std::shared_ptr<Piece>& piece) {
     keep_for_stream(*piece);
@@ -139,6 +159,7 @@ class Replay {
   size_t next_ = 0;
   size_t gates_passed_ = 0;
   bool was_interrupted_ = false;
+  bool has_failed_ = false;
   std::shared_ptr<Gate> stopped_at_;
   std::vector<Ready> ready_;
   // Keeps the tensors of groups alive until their kernels are launched.
