@@ -6,6 +6,7 @@ step, which also picks the next tokens and advances the positions, so the host n
 All that it tells the graph is how long each sequence has become.
 """
 
+import functools
 import itertools
 import math
 from collections.abc import Sequence
@@ -14,9 +15,11 @@ import torch
 import transformers
 from torch import Tensor, nn
 
+import anynpu
 import torch_npu
 
 BLOCK_SIZE = 128
+PLAIN_RMS_NORMS = ("LlamaRMSNorm", "MistralRMSNorm", "Qwen2RMSNorm", "Qwen3RMSNorm")
 
 
 class UnsupportedModel(ValueError):
@@ -79,6 +82,7 @@ class Decoder:
         check_architecture(model)
         self.model = model.npu()
         self.model.set_attn_implementation("npu_paged")
+        use_faster_kernels(self.model)
         self.cache = PagedCache(sequences, capacity)
         # The causal modes take this mask, whatever the lengths are.
         self.template = torch.ones(2048, 2048, dtype=torch.bool, device="npu").triu(1)
@@ -156,3 +160,22 @@ def check_architecture(model: transformers.PreTrainedModel) -> None:
     kinds = set(getattr(config, "layer_types", None) or ())
     if others := kinds - {"full_attention", "sliding_attention"}:
         raise UnsupportedModel(f"it has layers of type {', '.join(sorted(others))}")
+
+
+def use_faster_kernels(model: nn.Module) -> None:
+    """Optional. With no Python left in a step, its time is that of its kernels."""
+    has_onednn = anynpu.engine_name() == "cpu" and torch.backends.mkldnn.is_available()
+    for module in model.modules():
+        if type(module).__name__ in PLAIN_RMS_NORMS:  # one kernel on a GPU, in place of six
+            module.forward = functools.partial(
+                nn.functional.rms_norm,
+                normalized_shape=module.weight.shape,
+                weight=module.weight,
+                eps=module.variance_epsilon,
+            )
+        elif type(module) is nn.Linear and has_onednn:  # most of a step's time on a CPU
+            module.forward = functools.partial(onednn_linear, module)
+
+
+def onednn_linear(layer: nn.Linear, x: Tensor) -> Tensor:
+    return torch.ops.mkldnn._linear_pointwise(x, layer.weight, layer.bias, "none", [], "")
