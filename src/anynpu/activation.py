@@ -65,7 +65,8 @@ def _check_alone() -> None:
             "module torch_npu. Uninstall both, then install the one you want."
         )
     backend = torch._C._get_privateuse1_backend_name()
-    if backend != "privateuseone":
+    # A program that links the core has registered npu before it starts Python.
+    if backend != "privateuseone" and not (backend == "npu" and core.linked_library()):
         raise ImportError(
             f"PyTorch has room for one out-of-tree device, and {backend!r} has taken it. "
             "Set ANYNPU_ENGINE=off to import anynpu without a device."

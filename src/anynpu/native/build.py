@@ -18,8 +18,8 @@ from pathlib import Path
 
 import torch
 
-_TORCH_ROOT = Path(torch.__file__).parent
-TORCH_LIBRARIES = ("-L", str(_TORCH_ROOT / "lib"), "-lc10", "-ltorch_cpu")
+TORCH_ROOT = Path(torch.__file__).parent
+TORCH_LIBRARIES = ("-L", str(TORCH_ROOT / "lib"), "-lc10", "-ltorch_cpu")
 
 _COMPILE_FLAGS = ("-std=c++20", "-O2", "-DNDEBUG", "-fPIC", "-fvisibility=hidden")
 # Every operator makes dozens of small calls, within the core and into PyTorch. Keep them direct.
@@ -78,6 +78,8 @@ class Library:
     link: Callable[[Path, dict[str, Path], Compiler], None]
     flags: tuple[str, ...] = ()
     needs_python: bool = False
+    # Folders of headers that the sources include, other than their own and PyTorch's.
+    headers: tuple[Path, ...] = ()
 
 
 def build_folder(library: Library, cache: Path, compiler: Compiler) -> Path:
@@ -85,7 +87,8 @@ def build_folder(library: Library, cache: Path, compiler: Compiler) -> Path:
     abi = sysconfig.get_config_var("SOABI")
     identity = (torch.__version__, torch.version.git_version, abi, compiler.fingerprint())
     digest = hashlib.sha256(repr((identity, library.flags)).encode())
-    sources = (path for path in library.sources.rglob("*") if path.suffix in (".h", ".cpp"))
+    files = (path for root in (library.sources, *library.headers) for path in root.rglob("*"))
+    sources = (path for path in files if path.suffix in (".h", ".cpp"))
     for path in [Path(__file__), Path(inspect.getfile(library.link)), *sorted(sources)]:
         digest.update(path.read_bytes())
     return (
@@ -168,8 +171,8 @@ def _compile(library: Library, work: Path, compiler: Compiler) -> dict[str, Path
         *_CALL_FLAGS,
         *library.flags,
         f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}",
-        *("-I", library.sources),
-        *("-isystem", _TORCH_ROOT / "include"),
+        *(f"-I{folder}" for folder in (library.sources, *library.headers)),
+        *("-isystem", TORCH_ROOT / "include"),
         *("-isystem", sysconfig.get_path("include")),
     ]
 

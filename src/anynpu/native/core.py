@@ -1,22 +1,28 @@
 """The C++ core's functions, which `load` puts in this module. core.pyi declares them."""
 
+import ctypes
+import filecmp
 import importlib.util
+import os
 from pathlib import Path
 from typing import NoReturn
 
+from anynpu import settings
 from anynpu.native import build
 
+HEADERS = Path(__file__).parent / "include"
 _CORE_LIBRARY = "libtorch_npu.so"
 _PYTHON_MODULE = "_core.so"
 
 
 def _link(folder: Path, objects: dict[str, Path], compiler: build.Compiler) -> None:
     binding = objects.pop("python")
+    startup = objects.pop("api")  # see Note [Start-up]
     compiler.run(
         *("-shared", "-o", folder / _CORE_LIBRARY, f"-Wl,-soname,{_CORE_LIBRARY}"),
-        *objects.values(),
+        *(*objects.values(), startup),
         *build.TORCH_LIBRARIES,
-        "-Wl,--no-undefined",
+        *("-Wl,--no-undefined", "-Wl,--no-as-needed", "-ltorch", "-ldl"),
     )
     compiler.run(
         *("-shared", "-o", folder / _PYTHON_MODULE, binding, folder / _CORE_LIBRARY),
@@ -31,12 +37,35 @@ LIBRARY = build.Library(
     (_CORE_LIBRARY, _PYTHON_MODULE),
     _link,
     needs_python=True,
+    headers=(HEADERS,),
 )
 
 
+def library_path() -> Path:
+    """Where libtorch_npu.so is. Builds it if need be."""
+    return build.ensure_built(LIBRARY, settings.cache_dir()) / _CORE_LIBRARY
+
+
+def linked_library() -> Path | None:
+    """The libtorch_npu.so that is in this process, if any. The program may have linked it."""
+    try:
+        library = ctypes.CDLL(_CORE_LIBRARY, os.RTLD_NOLOAD)
+    except OSError:
+        return None
+    found = (ctypes.c_char_p * 4)()  # a Dl_info, which begins with the file's name
+    ctypes.CDLL(None).dladdr(library.aoti_torch_device_type_npu, found)
+    return Path(os.fsdecode(found[0]))
+
+
 def load(cache: Path) -> None:
-    path = build.ensure_built(LIBRARY, cache) / _PYTHON_MODULE
-    spec = importlib.util.spec_from_file_location("anynpu.native._core", path)
+    folder = build.ensure_built(LIBRARY, cache)
+    linked = linked_library()
+    if linked and not (linked.exists() and filecmp.cmp(linked, folder / _CORE_LIBRARY)):
+        raise ImportError(
+            f"This process has loaded {linked}, but this anynpu needs {folder / _CORE_LIBRARY}. "
+            "Import torch_npu before the extension that loaded it, or link the program again."
+        )
+    spec = importlib.util.spec_from_file_location("anynpu.native._core", folder / _PYTHON_MODULE)
     assert spec and spec.loader
     module = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)

@@ -127,11 +127,24 @@ class Hooks final : public at::PrivateUse1HooksInterface {
   }
 };
 
+std::string describe(const Configuration& configuration) {
+  return c10::str(configuration.device_count, " device(s) on ", configuration.hardware_count,
+                  " of the ", configuration.engine, " engine's and a stall timeout of ",
+                  configuration.stall_timeout_seconds, " s");
+}
+
 }  // namespace
 
 void register_backend(const Configuration& configuration) {
-  TORCH_CHECK(!detail::active_engine, "The npu backend is registered already");
+  static std::optional<Configuration> in_force;
+  if (in_force) {
+    TORCH_CHECK(configuration == in_force, "This program registered npu when it started, with ",
+                describe(*in_force), ". The ANYNPU_* settings now ask for ",
+                describe(configuration), ". Set them before the program starts.");
+    return;
+  }
   c10::register_privateuse1_backend("npu");
+  in_force = configuration;
   configure_devices(configuration.device_count, configuration.hardware_count);
   set_stall_timeout(configuration.stall_timeout_seconds);
   detail::active_engine =

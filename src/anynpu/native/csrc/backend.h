@@ -11,9 +11,12 @@ struct Configuration {
   int device_count;
   int hardware_count;
   double stall_timeout_seconds;
+
+  bool operator==(const Configuration&) const = default;
 };
 
-// Makes npu PyTorch's PrivateUse1 backend, once per process. Touches no hardware.
+// Makes npu PyTorch's PrivateUse1 backend. Touches no hardware. A second call, by a Python that the
+// program has started, must agree with the first.
 ANYNPU_API void register_backend(const Configuration& configuration);
 
 }  // namespace anynpu

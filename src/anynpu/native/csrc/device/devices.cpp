@@ -18,6 +18,7 @@ constexpr const char* kVisibleDevices = "ASCEND_RT_VISIBLE_DEVICES";
 
 int configured_count = 0;
 int configured_hardware_count = 0;
+auto& why_none = *new std::string;
 bool forked = false;
 auto& ids_in_use = *new std::vector<int>;
 auto& placements = *new std::vector<Placement>;
@@ -46,6 +47,7 @@ std::vector<int> visible_ids() {
 }
 
 std::string how_to_get_more() {
+  if (configured_count == 0) return why_none;
   const char* visible = std::getenv(kVisibleDevices);
   return c10::str(
       "ANYNPU_DEVICE_COUNT sets the number of devices (now ", configured_count, ")",
@@ -58,6 +60,10 @@ void configure_devices(int logical_count, int hardware_count) {
   TORCH_CHECK(logical_count <= kMaxDevices, "anynpu has at most ", kMaxDevices, " devices");
   configured_count = logical_count;
   configured_hardware_count = hardware_count;
+}
+
+void explain_missing_devices(std::string reason) {
+  why_none = std::move(reason);
 }
 
 c10::DeviceIndex device_count() noexcept {

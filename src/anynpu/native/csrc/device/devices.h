@@ -15,6 +15,8 @@ constexpr int kMaxDevices = 64;
 // Fixes how many logical devices exist before ASCEND_RT_VISIBLE_DEVICES, and on how many of the
 // engine's.
 void configure_devices(int logical_count, int hardware_count);
+// What errors say for as long as no device is configured.
+void explain_missing_devices(std::string reason);
 
 // Follows ASCEND_RT_VISIBLE_DEVICES until first use. Touches no hardware.
 ANYNPU_API c10::DeviceIndex device_count() noexcept;

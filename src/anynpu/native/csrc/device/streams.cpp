@@ -4,6 +4,7 @@
 #include <c10/util/ScopeExit.h>
 
 #include <condition_variable>
+#include <span>
 
 #include "device/recorder.h"
 
@@ -278,12 +279,29 @@ Stream& stream_of(c10::Stream stream) {
   return stream_at(stream.device_index(), stream.id());
 }
 
-Stream& stream_with_handle(c10::DeviceIndex index, const void* handle) {
-  Placement where = placement(index);
-  for (auto& slot : streams[where.npu]) {
-    if (handle && slot.load(std::memory_order_acquire) == handle) return *slot;
+Stream& stream_with_handle(int64_t index, const void* handle) {
+  TORCH_CHECK(handle, "The npu stream is nullptr, which is not the handle of a stream");
+  initialize();
+  bool any = index == -1;
+  int first = any ? 0 : checked_index(index);
+  for (auto& device : std::span(streams).subspan(first, any ? device_count() : 1)) {
+    for (auto& slot : device) {
+      if (slot.load(std::memory_order_acquire) == handle) return *slot;
+    }
   }
-  TORCH_CHECK(false, handle, " is not the handle of a stream of npu:", int(where.npu));
+  TORCH_CHECK(false, handle, " is not the handle of a stream of npu",
+              any ? "" : c10::str(":", index), " (not managed by torch_npu",
+              any ? ")" : " on that device)");
+}
+
+std::vector<Stream*> streams_made() {
+  std::vector<Stream*> made;
+  for (auto& device : streams) {
+    for (auto& slot : device) {
+      if (Stream* stream = slot.load(std::memory_order_acquire)) made.push_back(stream);
+    }
+  }
+  return made;
 }
 
 void synchronize_device(c10::DeviceIndex index) {

@@ -152,8 +152,10 @@ ANYNPU_API Stream& reserved_stream(c10::DeviceIndex index, int number);
 ANYNPU_API Stream& current_stream(c10::DeviceIndex index);
 ANYNPU_API void set_current_stream(Stream& stream);
 ANYNPU_API Stream& stream_of(c10::Stream stream);
-// Throws unless `handle` is the address of a stream of that device.
-ANYNPU_API Stream& stream_with_handle(c10::DeviceIndex index, const void* handle);
+// Throws unless `handle` is the address of a stream of that device, or with -1, of any device.
+ANYNPU_API Stream& stream_with_handle(int64_t index, const void* handle);
+// The streams of every device that have been asked for so far.
+std::vector<Stream*> streams_made();
 ANYNPU_API void synchronize_device(c10::DeviceIndex index);
 
 // How long a wait may see no progress before it gives up.

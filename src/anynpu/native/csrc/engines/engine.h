@@ -84,6 +84,8 @@ class Engine {
 
   virtual c10::Stream default_stream(c10::Device device) = 0;
   virtual c10::Stream new_stream(c10::Device device, bool high_priority) = 0;
+  // What the hardware's own runtime calls the stream.
+  virtual void* native_handle(c10::Stream stream) = 0;
   virtual bool query(c10::Stream stream) = 0;
   virtual void synchronize(c10::Stream stream) = 0;
   virtual void synchronize(c10::Device device) = 0;

@@ -51,6 +51,7 @@ class CpuEngine final : public Engine {
     return c10::Stream(c10::Stream::DEFAULT, device);
   }
   c10::Stream new_stream(c10::Device device, bool) override { return default_stream(device); }
+  void* native_handle(c10::Stream) override { return nullptr; }
   bool query(c10::Stream) override { return true; }
   void synchronize(c10::Stream) override {}
   void synchronize(c10::Device) override {}

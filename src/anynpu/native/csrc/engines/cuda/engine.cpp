@@ -71,6 +71,7 @@ class CudaEngine final : public Engine {
     runtime::create_stream(&handle, runtime::kNonBlockingStream, high_priority ? -1 : 0);
     return c10::Stream(c10::Stream::UNSAFE, device, reinterpret_cast<c10::StreamId>(handle));
   }
+  void* native_handle(c10::Stream stream) override { return runtime::handle_of(stream); }
   bool query(c10::Stream stream) override { return runtime_->queryStream(stream); }
   void synchronize(c10::Stream stream) override { runtime_->synchronizeStream(stream); }
   void synchronize(c10::Device device) override { runtime_->synchronizeDevice(device.index()); }

@@ -1,0 +1,19 @@
+"""`anynpu cmake-prefix`."""
+
+import argparse
+import sys
+
+from anynpu import versions
+from anynpu.native import build, cmake
+
+SUMMARY = "print the folder in which CMake finds anynpu, building the core if need be"
+
+
+def run(options: argparse.Namespace) -> int:
+    try:
+        versions.check_torch()
+        print(cmake.prefix())
+    except (ImportError, OSError, build.BuildError) as error:
+        print(f"anynpu: {error}", file=sys.stderr)
+        return 1
+    return 0
