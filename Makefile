@@ -26,7 +26,7 @@ sweep: $(VENV)/.test native ## Compare every OpInfo entry with the plain engine
 soak: $(VENV)/.test native ## Run 10,000 random graph programs, and 100,000 replays
 	$(PYTEST) tests/graphs/test_programs.py tests/graphs/test_scale.py --long $(ARGS)
 
-asan: $(VENV)/.test ## Run the graph, stream and task tests under AddressSanitizer
+asan: $(VENV)/.test ## Run the graph, stream, task and extension tests under AddressSanitizer
 	PYTHON=$(BIN)/python tests/sanitizers/run address $(ARGS)
 
 tsan: $(VENV)/.test ## The same under ThreadSanitizer

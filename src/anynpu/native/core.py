@@ -23,6 +23,7 @@ def _link(folder: Path, objects: dict[str, Path], compiler: build.Compiler) -> N
         *(*objects.values(), startup),
         *build.TORCH_LIBRARIES,
         *("-Wl,--no-undefined", "-Wl,--no-as-needed", "-ltorch", "-ldl"),
+        "-Wl,-z,nodelete",  # PyTorch keeps its kernels, even if a plug-in that linked it is closed
     )
     compiler.run(
         *("-shared", "-o", folder / _PYTHON_MODULE, binding, folder / _CORE_LIBRARY),

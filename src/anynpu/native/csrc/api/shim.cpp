@@ -1,3 +1,4 @@
+#include <ATen/EmptyTensor.h>
 #include <ATen/ops/empty_strided.h>
 #include <ATen/ops/from_blob.h>
 #include <torch_npu/csrc/core/npu/NPUGuard.h>
@@ -82,13 +83,13 @@ c10::Device blob_device(int32_t type, int32_t index) {
   return {kNpu, placement(checked_index(index)).npu};
 }
 
-AtenTensorHandle blob_tensor(void* data, int64_t ndim, const int64_t* sizes_at,
-                             const int64_t* strides_at, int64_t offset, int32_t dtype,
-                             c10::Device device) {
+at::Tensor blob_tensor(void* data, int64_t ndim, const int64_t* sizes_at, const int64_t* strides_at,
+                       int64_t offset, int32_t dtype, c10::Device device) {
   TORCH_CHECK(ndim == 0 || (ndim > 0 && sizes_at && strides_at), "A tensor from a blob has ", ndim,
               " dimensions: that must not be negative, and sizes and strides must not be null");
-  TORCH_CHECK(dtype >= 0 && dtype < int32_t(c10::ScalarType::Undefined),
-              "A tensor from a blob has the unknown dtype ", dtype);
+  TORCH_CHECK(dtype >= 0 && dtype < int32_t(c10::ScalarType::Undefined) &&
+                  !c10::isQIntType(c10::ScalarType(dtype)),
+              "A tensor from a blob has the dtype ", dtype, ", which is unknown or quantized");
   c10::IntArrayRef sizes(sizes_at, ndim), strides(strides_at, ndim);
   auto negative = [](int64_t each) { return each < 0; };
   TORCH_CHECK(std::ranges::none_of(sizes, negative) && std::ranges::none_of(strides, negative) &&
@@ -96,17 +97,21 @@ AtenTensorHandle blob_tensor(void* data, int64_t ndim, const int64_t* sizes_at,
               "A tensor from a blob has sizes ", sizes, ", strides ", strides, " and offset ",
               offset, ", but none may be negative");
   auto options = c10::TensorOptions(device).dtype(c10::ScalarType(dtype));
-  return torch::aot_inductor::new_tensor_handle(data ? at::for_blob(data, sizes)
-                                                           .strides(strides)
-                                                           .storage_offset(offset)
-                                                           .options(options)
-                                                           .target_device(device)
-                                                           .make_tensor()
-                                                     : at::empty_strided(sizes, strides, options));
+  if (!data) return at::empty_strided(sizes, strides, options);
+  // This throws if the size overflows. for_blob would find out inside a noexcept function.
+  at::detail::computeStorageNbytes(sizes, strides, options.dtype().itemsize(), offset);
+  return at::for_blob(data, sizes)
+      .strides(strides)
+      .storage_offset(offset)
+      .options(options)
+      .target_device(device)
+      .make_tensor();
 }
 
 }  // namespace
 }  // namespace anynpu
+
+using torch::aot_inductor::new_tensor_handle;
 
 // Indices arrive as 32 bits, and each is checked before it becomes an 8-bit DeviceIndex.
 
@@ -165,8 +170,8 @@ AOTITorchError aoti_torch_create_tensor_from_blob_npu(void* data, int64_t ndim,
                                                       int32_t device_type, int32_t device_index,
                                                       AtenTensorHandle* ret_tensor) {
   return anynpu::give(__func__, ret_tensor, [&] {
-    return anynpu::blob_tensor(data, ndim, sizes, strides, storage_offset, dtype,
-                               anynpu::blob_device(device_type, device_index));
+    return new_tensor_handle(anynpu::blob_tensor(data, ndim, sizes, strides, storage_offset, dtype,
+                                                 anynpu::blob_device(device_type, device_index)));
   });
 }
 
@@ -176,7 +181,7 @@ AOTITorchError aoti_torch_create_tensor_from_blob_npu_v2(
     int32_t layout, const uint8_t*, int64_t) {
   return anynpu::give(__func__, ret_tensor, [&] {
     TORCH_CHECK(layout != int32_t(c10::kMkldnn), "npu has no tensors of the mkldnn layout");
-    return anynpu::blob_tensor(data, ndim, sizes, strides, storage_offset, dtype,
-                               anynpu::blob_device(device_type, device_index));
+    return new_tensor_handle(anynpu::blob_tensor(data, ndim, sizes, strides, storage_offset, dtype,
+                                                 anynpu::blob_device(device_type, device_index)));
   });
 }
