@@ -93,7 +93,8 @@ def test_a_setting_that_gives_no_device_is_named_at_first_use(start, setting):
 @pytest.fixture
 def run_embedded(run_python):
     """Runs Python as a program that links the library would: the library starts first."""
-    libraries = [build.TORCH_ROOT / "lib/libtorch.so", core.library_path()]
+    names = ("libc10.so", "libtorch_cpu.so", "libtorch.so")
+    libraries = [core.library_path(), *(build.TORCH_ROOT / "lib" / name for name in names)]
     preload = " ".join([os.environ.get("LD_PRELOAD", ""), *map(str, libraries)])
     # The processes that Python starts must not get the library too.
     prelude = "import os; del os.environ['LD_PRELOAD']\n"
