@@ -2,6 +2,9 @@
 
 # ruff: noqa: F401
 
+import sys
+
+from anynpu.compiler.packages import runner as _aoti
 from anynpu.graphs.callbacks import launch_host_func as _launch_host_func
 from anynpu.graphs.callbacks import launch_host_func_pending as _launch_host_func_pending
 from anynpu.graphs.callbacks import subscribe_report as _subscribe_report
@@ -17,3 +20,5 @@ from anynpu.graphs.groups import graph_task_update_end as _graph_task_update_end
 from anynpu.ops.attention.inference.handlers import (
     fused_infer_attention_score_out_graph as _npu_fused_infer_attention_score_out_graph,
 )
+
+sys.modules[f"{__name__}._aoti"] = _aoti

@@ -11,6 +11,7 @@ _PATCHES = {
     "torch._subclasses.fake_impls": "fake_patches",
     "torch._dynamo": "dynamo_patches",
     "torch._functorch.partitioners": "partitioner_patches",
+    "torch._inductor.codecache": "packages.loading_patches",
     "torch._inductor.compile_fx": "inductor_patches",
 }
 

@@ -19,6 +19,7 @@ from anynpu import engines
 from anynpu.compiler import fakes
 from anynpu.compiler.boundary import TracedBoundary
 from anynpu.compiler.compiled_graph import CompiledNpuGraph, without_cuda_graphs
+from anynpu.compiler.packages import building
 from anynpu.compiler.retarget import retarget, uses_npu
 from anynpu.compiler.updatable import compile_around_updates
 from anynpu.compiler.update_plan import plan_updates
@@ -30,12 +31,18 @@ def apply() -> None:
     wrapt.wrap_function_wrapper(compile_fx, "compile_fx", _leave_room_for_updates)
     wrapt.wrap_function_wrapper(pad_mm, "should_pad", _pad_as_engine_would)
     custom_backend_passes["npu"] = _EngineInCacheKey()
+    building.apply()
 
 
 def _compile_for_engine(original: Callable[..., Any], _: None, args: Any, kwargs: Any) -> Any:
     module, inputs, _npu_inputs_to_check = args
     if not uses_npu(module):
         return original(*args, **kwargs)
+    if V.aot_compilation:
+        with building.building_package(module):
+            inputs = fakes.to_engine(list(inputs))
+            to_check = compile_fx.get_input_idxs_to_check(inputs, kwargs["static_input_idxs"])
+            return original(module, inputs, to_check, **without_cuda_graphs(kwargs))
     traced = TracedBoundary(module, inputs)
     needs = retarget(module)
     static = kwargs["static_input_idxs"]

@@ -26,6 +26,9 @@ class Engine(ABC):
     seeds_from_npu: bool
     # Operators whose npu kernel accepts more than the engine's, so compiled code keeps them on npu.
     widened_operators: frozenset[str] = frozenset()
+    # The C functions with which an AOTInductor model allocates and frees its weights, when it is
+    # built to use the caching allocator.
+    weight_allocator: tuple[str, str]
 
     @abstractmethod
     def hardware_count(self) -> int:

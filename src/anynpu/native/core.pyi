@@ -134,3 +134,13 @@ class Lease:
     def __init__(self, outputs: Sequence[torch.Tensor]) -> None: ...
     def take(self) -> list[torch.Tensor]: ...
     def evict(self) -> None: ...
+
+class AOTIModelContainerRunnerNpu:
+    def __init__(
+        self,
+        model_so_path: str,
+        num_models: int,
+        device_str: str = "npu",
+        cubin_dir: str = "",
+        run_single_threaded: bool = False,
+    ) -> None: ...

@@ -13,6 +13,7 @@ class CpuEngine(Engine):
     name = "cpu"
     seeds_from_npu = True
     widened_operators = frozenset({"aten.histc.default"})
+    weight_allocator = ("malloc", "free")
     run_recurrence = staticmethod(recurrent.run)
 
     def hardware_count(self) -> int:

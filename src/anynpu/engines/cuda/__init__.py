@@ -29,6 +29,10 @@ def why_unusable() -> str | None:
 class CudaEngine(Engine):
     name = "cuda"
     seeds_from_npu = False
+    weight_allocator = (
+        "aoti_torch_cuda_caching_allocator_raw_alloc",
+        "aoti_torch_cuda_caching_allocator_raw_delete",
+    )
     run_recurrence = staticmethod(recurrent.run)
 
     def hardware_count(self) -> int:

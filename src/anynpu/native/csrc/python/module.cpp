@@ -181,6 +181,7 @@ PYBIND11_MODULE(_core, module) {
            py::arg("calls_host") = false)
       .def("submit", &PythonTask::submit);
   bind_graphs(module);
+  bind_packages(module);
   bind_pending_calls(module);
   module.def("call_on_npu", &call_on_npu);
   module.def("engine_alias", [](const Tensor& tensor) { return Crossing().read(tensor); });

@@ -17,6 +17,7 @@ inline std::shared_ptr<py::object> shared(py::object object) {
 }
 
 void bind_graphs(py::module_& module);
+void bind_packages(py::module_& module);
 void bind_pending_calls(py::module_& module);
 // Runs the pending calls that the interpreter had no room for. Any thread may call it.
 void deliver_overdue_calls();

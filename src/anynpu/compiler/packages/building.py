@@ -1,0 +1,103 @@
+"""Has AOTInductor build an npu graph for the engine, and makes a package of the result."""
+
+import contextlib
+import json
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
+from pathlib import Path
+from typing import Any
+
+import torch
+import wrapt
+from torch._inductor import codecache, config, cpp_builder
+from torch._inductor.codegen.common import get_device_op_overrides, register_device_op_overrides
+from torch._inductor.virtualized import V
+from torch.export.pt2_archive._package_weights import Weights
+from torch.fx import GraphModule
+
+from anynpu import engines
+from anynpu.compiler import fakes
+from anynpu.compiler.packages import source
+from anynpu.compiler.packages.overrides import NewNPUDeviceOpOverrides
+from anynpu.compiler.packages.traced import TracedModel, attributes
+from anynpu.compiler.retarget import Needs, retarget
+from anynpu.native import core
+
+_under_way: ContextVar[tuple[TracedModel, Needs] | None] = ContextVar("package", default=None)
+
+
+def apply() -> None:
+    get_device_op_overrides("cpu")  # PyTorch 2.11 loads its own only while there are none
+    register_device_op_overrides("npu", NewNPUDeviceOpOverrides())
+    wrapt.wrap_function_wrapper(codecache.AotCodeCompiler, "compile", _compile_package)
+    wrapt.wrap_function_wrapper(cpp_builder, "get_cpp_torch_device_options", _build_against_core)
+
+
+@contextlib.contextmanager
+def building_package(module: GraphModule) -> Iterator[None]:
+    """Retargets `module`. What AOTInductor builds from it inside the block is an npu package."""
+    if config.fx_wrapper or not config.aot_inductor.dynamic_linkage:
+        raise NotImplementedError(
+            "An npu package is a shared library, so it cannot be built with fx_wrapper, or without "
+            "aot_inductor.dynamic_linkage."
+        )
+    traced = TracedModel.of(module)
+    core.synchronize(traced.device)  # Inductor reads the weights, and knows no npu stream
+    _move_weights(module)
+    token = _under_way.set((traced, retarget(module)))
+    try:
+        with V.set_real_inputs(fakes.to_engine(list(V.real_inputs))):
+            yield
+    finally:
+        _under_way.reset(token)
+
+
+def _move_weights(module: GraphModule) -> None:
+    """Each keeps its kind, which decides whether an update of the constants must name it."""
+    for name, weight in attributes(module).items():
+        moved = fakes.to_engine(weight)
+        if isinstance(weight, torch.nn.Parameter):
+            moved = torch.nn.Parameter(moved, weight.requires_grad)
+        path, _, leaf = name.rpartition(".")
+        setattr(module.get_submodule(path), leaf, moved)
+    # The first values of the buffers that the model writes.
+    module.meta |= {k: fakes.to_engine(v) for k, v in module.meta.items() if torch.is_tensor(v)}
+
+
+def _compile_package(original: Callable[..., Any], _: Any, args: Any, kwargs: Any) -> Any:
+    if (package := _under_way.get()) is None:
+        return original(*args, **kwargs)
+    traced, needs = package
+    graph, wrapper, kernels, calls = args
+    wrapper = source.with_npu_entry_points(wrapper, graph, traced, needs)
+    calls = calls and source.calling_core_twins(calls, needs)
+    files = original(graph, wrapper, kernels, calls, **kwargs)
+    for file in files if config.aot_inductor.package else ():
+        if isinstance(file, Weights):
+            file.update({k: (traced.as_traced(value), rest) for k, (value, rest) in file.items()})
+        elif file.endswith("_metadata.json"):
+            _mark_as_npu(Path(file))
+    return files
+
+
+def _mark_as_npu(metadata: Path) -> None:
+    """PyTorch's loader chooses its runner by the device key."""
+    ours = {f"ANYNPU_{key.upper()}": value for key, value in source.stamp().items()}
+    merged = json.loads(metadata.read_text()) | ours | {"AOTI_DEVICE_KEY": "npu"}
+    metadata.write_text(json.dumps(merged))
+
+
+def _build_against_core(original: Callable[..., Any], _: None, args: Any, kwargs: Any) -> Any:
+    """The library records no path to the core. It uses the one that the process has loaded."""
+    options = original(*args, **kwargs)
+    if _under_way.get() is None or not kwargs.get("aot_mode"):
+        return options
+    macros, headers, flags, link_flags, folders, libraries, others = options
+    headers = [*headers, str(core.HEADERS)]
+    if not kwargs.get("compile_only"):
+        folders = [*folders, str(core.library_path().parent)]
+        libraries = [*libraries, "torch_npu"]
+        if config.aot_inductor.weight_use_caching_allocator:
+            wrapped = engines.current().weight_allocator
+            link_flags = [*link_flags, *(f"Wl,--wrap={function}" for function in wrapped)]
+    return macros, headers, flags, link_flags, folders, libraries, others

@@ -1,0 +1,14 @@
+// What a package says of itself, in a form that can be read before any of it is loaded.
+#pragma once
+
+#include <optional>
+#include <string>
+
+namespace anynpu::packages {
+
+// Nothing if the library was not compiled for npu. Throws if the file is no whole library.
+std::optional<std::string> read_stamp(const std::string& path);
+// Throws unless this process can run a package with that stamp.
+void check_stamp(const std::string& stamp);
+
+}  // namespace anynpu::packages
