@@ -402,3 +402,12 @@ def test_overlapping_arguments_are_refused_in_foreign_memory_too(operator):
         else:
             getattr(written, operator)(read)
     assert tensor.tolist() == list(range(6))
+
+
+def test_deterministic_mode_fills_new_memory(request):
+    torch.use_deterministic_algorithms(True)
+    request.addfinalizer(lambda: torch.use_deterministic_algorithms(False))
+    assert torch.empty(3, device="npu").isnan().all()
+    assert (torch.empty_strided((2,), (3,), dtype=torch.int8, device="npu") == 127).all()
+    grown = torch.ones(2).npu().resize_(4)
+    assert grown[:2].tolist() == [1, 1] and grown[2:].isnan().all()

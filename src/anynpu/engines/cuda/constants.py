@@ -12,7 +12,7 @@ def upload(table: np.ndarray, device: torch.device) -> Tensor:
 
     Whoever launches a kernel that reads the result must pass it to `core.keep_for_kernels`.
     """
-    with _upload_stream(device):
+    with torch.cuda.stream(_upload_stream(device)):
         return torch.from_numpy(table).to(device)
 
 

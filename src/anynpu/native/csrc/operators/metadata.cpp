@@ -1,5 +1,6 @@
 #include <ATen/EmptyTensor.h>
 #include <ATen/native/ResizeCommon.h>
+#include <ATen/native/TensorFactories.h>
 #include <ATen/ops/_reshape_alias_native.h>
 #include <ATen/ops/as_strided_native.h>
 #include <ATen/ops/resize_native.h>
@@ -30,12 +31,13 @@ class OnDevice {
   const c10::DeviceIndex previous_ = current_device();
 };
 
-Tensor filled_if_asked(Tensor tensor) {
+bool fills_new_memory() {
   const at::Context& context = at::globalContext();
-  if (C10_UNLIKELY(context.deterministicAlgorithms() &&
-                   context.deterministicFillUninitializedMemory())) {
-    at::native::fill_resize_deterministic_(tensor, /*old_storage_nbytes=*/0);
-  }
+  return context.deterministicAlgorithms() && context.deterministicFillUninitializedMemory();
+}
+
+Tensor filled_if_asked(Tensor tensor) {
+  if (C10_UNLIKELY(fills_new_memory())) at::native::fill_empty_deterministic_(tensor);
   return tensor;
 }
 
@@ -71,7 +73,9 @@ const Tensor& resize(const Tensor& self, c10::IntArrayRef size,
   at::detail::check_size_nonnegative(size);
   // A tensor whose storage was freed keeps its sizes; like the engines, leave it so.
   if (self.sizes() != size) {
+    auto old_bytes = static_cast<int64_t>(self.storage().nbytes());
     make_room(self.storage(), size, {}, self.element_size(), self.storage_offset());
+    if (C10_UNLIKELY(fills_new_memory())) at::native::fill_resize_deterministic_(self, old_bytes);
   }
   return at::native::resize_(self, size, format);
 }
