@@ -98,10 +98,10 @@ def _launch(
         key_blocks = operands.in_bulk(call.key, tile.KEYS, form.MAIN)
         value_blocks = operands.in_bulk(call.value, tile.KEYS, form.VALUE_WIDTH)
     results, pages = operands.results_of(call), call.block_table
-    kernels.attend[count + programs if splits else count, key_heads](
+    kernels.attend[((count + programs if splits else count) * key_heads,)](
         *(operands.inputs_of(call), key_blocks, value_blocks, results, scratch),
         *(table, lengths, pages, call.scale, count, call.key_limit, call.key.size(0)),
-        *(0 if pages is None else pages.stride(0), call.before, call.after, programs),
+        *(0 if pages is None else pages.stride(0), call.before, call.after, programs, key_heads),
         *(form, tile, next(size for size in _ITEM_VECTORS if size >= count) if splits else 0),
         num_warps=tile.WARPS,
         # Triton gives half of the stages to the loads of block ids.

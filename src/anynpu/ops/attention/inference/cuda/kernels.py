@@ -40,21 +40,24 @@ _IDS_AT_ONCE = tl.constexpr(256)
         "before",
         "after",
         "programs",
+        "key_heads",
     ]
 )
 def attend(
     inputs, key_blocks, value_blocks, results, scratch, items, key_lengths, table, scale,
-    item_count, key_limit, blocks, table_stride, before, after, programs,
+    item_count, key_limit, blocks, table_stride, before, after, programs, key_heads,
     FORM: tl.constexpr, TILE: tl.constexpr, ITEMS: tl.constexpr,
 ):  # fmt: skip
     """`programs` is how many of them should have work for each key head, if items are split."""
-    wait_for_earlier_kernels(TILE)
-    program, key_head = tl.program_id(0), tl.program_id(1)
+    # A page holds all heads, so programs that start together read neighbouring memory.
+    program, key_head = tl.program_id(0) // key_heads, tl.program_id(0) % key_heads
     if scratch is not None:
         each = tl.arange(0, ITEMS)
         exists = each < item_count
         listed = items + tl.where(exists, each, 0) * ITEM_SIZE
-        lengths = tl.load(key_lengths + tl.load(listed + SEQUENCE))
+        sequences = tl.load(listed + SEQUENCE)
+        wait_for_earlier_kernels(TILE)  # none of them writes the items
+        lengths = tl.load(key_lengths + sequences)
         lengths = _valid_keys(lengths, key_limit, inputs.key_padding)
         firsts, ends, _, _ = _steps(listed, lengths, before, after, FORM, TILE)
         counts = tl.where(exists, ends - firsts, 0)
@@ -68,6 +71,7 @@ def attend(
         part = program - tl.sum(tl.where(each < index, parts_of, 0))
         first_slot = tl.sum(tl.where((each < index) & (parts_of > 1), parts_of, 0))
     else:
+        wait_for_earlier_kernels(TILE)
         index, part, parts = program, 0, 1
 
     item = items + index * ITEM_SIZE
@@ -79,6 +83,10 @@ def attend(
         steps = tl.cdiv(end - first, parts)
         first = tl.minimum(first + part * steps, end)
         end = tl.minimum(first + steps, end)
+
+    if table is not None:
+        table += sequence.to(tl.int64) * table_stride
+        ids = _block_ids(table, part * _IDS_AT_ONCE, length, FORM)
 
     row = tl.load(item + FIRST_ROW) + tl.arange(0, TILE.ROWS)
     token, head = row // FORM.GROUP, key_head * FORM.GROUP + row % FORM.GROUP
@@ -96,30 +104,26 @@ def attend(
     if inputs.key_padding is not None:
         column_start = tl.maximum(_padded_end(key_limit, inputs.key_padding) - length, 0)
         key_start = column_start
-    if table is not None:
-        table += sequence.to(tl.int64) * table_stride
-        ids = _block_ids(table, part * _IDS_AT_ONCE, length, FORM)
     diagonal = token + (length - tl.load(item + QUERIES) if FORM.FROM_END else 0)
     # Packed keys have one entry on their first axis.
     keys = (tl.minimum(sequence, blocks - 1), key_head, key_start, length, blocks)
-    seen = (diagonal - before, tl.minimum(diagonal + after, length - 1))
+    seen = (diagonal - before, tl.minimum(diagonal + after, length - 1), first_whole, end_whole)
     cells = (sequence, token, head, is_query, column_start)
 
     weighted, highest, total = _no_keys_yet(TILE.ROWS, FORM.VALUE_WIDTH)
-    whole_steps = 0
-    if TILE.SKIPS_MASKS:
-        first_whole = tl.minimum(tl.maximum(first_whole, first), end)
-        whole_steps = tl.maximum(tl.minimum(end_whole, end) - first_whole, 0)
-        for step in range(first_whole, first_whole + whole_steps):
-            weighted, highest, total = _take_step(
-                weighted, highest, total, step, queries, factor, inputs, table, keys, seen, cells,
-                key_blocks, value_blocks, FORM, TILE, False,
-            )  # fmt: skip
-    for edge in range(first, end - whole_steps):
-        step = tl.where(edge < first_whole, edge, edge + whole_steps)
+    partial = end
+    if TILE.BULK_COPIES:
+        # A bulk copy cannot stop at the last key, and what follows that may be NaN.
+        partial = tl.minimum(tl.maximum(length // TILE.KEYS, first), end)
+    for step in range(first, partial):
         weighted, highest, total = _take_step(
             weighted, highest, total, step, queries, factor, inputs, table, keys, seen, cells,
-            None, None, FORM, TILE, True,
+            key_blocks, value_blocks, FORM, TILE, False,
+        )  # fmt: skip
+    if TILE.BULK_COPIES and partial < end:
+        weighted, highest, total = _take_step(
+            weighted, highest, total, partial, queries, factor, inputs, table, keys, seen, cells,
+            key_blocks, value_blocks, FORM, TILE, True,
         )  # fmt: skip
 
     is_broken = (given_length < 0) | (given_length > key_limit)
@@ -142,7 +146,7 @@ def attend(
             tl.store(scratch.parts + 2 * index, first_slot)
             tl.store(scratch.parts + 2 * index + 1, parts)
         if parts > 1:
-            slot = _slot(first_slot + part, key_head, tl.arange(0, TILE.ROWS), TILE)
+            slot = _slot(first_slot + part, key_heads, key_head, tl.arange(0, TILE.ROWS), TILE)
             tl.store(scratch.sums + 2 * slot, highest, is_own)
             tl.store(scratch.sums + 2 * slot + 1, total, is_own)
             place = scratch.weighted + slot[:, None] * FORM.VALUE_WIDTH + channel
@@ -154,20 +158,20 @@ def attend(
 @triton.jit(do_not_specialize=["rows"])
 def merge(results, scratch, items, rows, FORM: tl.constexpr, TILE: tl.constexpr):
     """Programs take an item, a key head, and some of the tile's first `rows` rows."""
-    wait_for_earlier_kernels(TILE)
     index, key_head = tl.program_id(0), tl.program_id(1)
-    first_slot = tl.load(scratch.parts + 2 * index)
-    parts = tl.load(scratch.parts + 2 * index + 1)
     item = items + index * ITEM_SIZE
     sequence, query_start = tl.load(item + SEQUENCE), tl.load(item + QUERY_START)
     first_row = tl.load(item + FIRST_ROW)
     rows = tl.minimum(rows, tl.load(item + OWN_TOKENS) * FORM.GROUP - first_row)
+    wait_for_earlier_kernels(TILE)
+    first_slot = tl.load(scratch.parts + 2 * index)
+    parts = tl.load(scratch.parts + 2 * index + 1)
     channel = tl.arange(0, FORM.VALUE_WIDTH)[None, :]
     for in_tile in range(tl.program_id(2), tl.where(parts > 1, rows, 0), tl.num_programs(2)):
         weighted, highest, total = _no_keys_yet(1, FORM.VALUE_WIDTH)
         for start in range(0, parts, TILE.PARTS_AT_ONCE):
             part = start + tl.arange(0, TILE.PARTS_AT_ONCE)
-            slot = _slot(first_slot + part, key_head, in_tile, TILE)
+            slot = _slot(first_slot + part, tl.num_programs(1), key_head, in_tile, TILE)
             highs = tl.load(scratch.sums + 2 * slot, part < parts, float("-inf"))
             totals = tl.load(scratch.sums + 2 * slot + 1, part < parts, 0)
             place = scratch.weighted + slot[:, None] * FORM.VALUE_WIDTH + channel
@@ -191,38 +195,53 @@ def _no_keys_yet(ROWS: tl.constexpr, WIDTH: tl.constexpr):
 @triton.jit
 def _take_step(
     weighted, highest, total, step, queries, factor, inputs, table, keys, seen, cells,
-    key_blocks, value_blocks, FORM: tl.constexpr, TILE: tl.constexpr, MASKED: tl.constexpr,
+    key_blocks, value_blocks, FORM: tl.constexpr, TILE: tl.constexpr, IS_PARTIAL: tl.constexpr,
 ):  # fmt: skip
     """Online softmax: `weighted` and `total` are sums of weights relative to `highest`."""
     scores, value = read_keys(
-        queries, inputs, table, keys, step * TILE.KEYS, key_blocks, value_blocks, FORM, TILE, MASKED
+        queries, inputs, table, keys, step * TILE.KEYS, key_blocks, value_blocks, FORM, TILE
     )
-    if MASKED:
-        position = step * TILE.KEYS + tl.arange(0, TILE.KEYS)[None, :]
-        visible = (position >= seen[0][:, None]) & (position <= seen[1][:, None])
-        sequence, token, head, is_query, column_start = cells
-        column = (column_start + position).to(tl.int64)
-        scores *= factor
-        if inputs.hidden is not None:
-            place = row_pointers(inputs.hidden, (sequence, token, head))[:, None]
-            place += column * inputs.hidden.channel
-            visible &= tl.load(place, visible & is_query[:, None], 1) == 0
-        if inputs.bias is not None:
-            place = row_pointers(inputs.bias, (sequence, token, head))[:, None]
-            place += column * inputs.bias.channel
-            scores += tl.load(place, visible & is_query[:, None], 0).to(tl.float32) * _LOG2_E
-        scores = tl.where(visible, scores, float("-inf"))
+    first_seen, last_seen, first_whole, end_whole = seen
+    position = step * TILE.KEYS + tl.arange(0, TILE.KEYS)[None, :]
+    if IS_PARTIAL:
+        _, _, _, length, _ = keys
+        value = tl.where(step * TILE.KEYS + tl.arange(0, TILE.KEYS)[:, None] < length, value, 0)
+    if TILE.SKIPS_MASKS:
+        if (step < first_whole) | (step >= end_whole):
+            scores = tl.where(_in_band(position, first_seen, last_seen), scores, float("-inf"))
+        # The factor is one positive number here, so it can wait for a fused multiply-add.
+        higher = tl.maximum(highest, tl.max(scores, 1) * factor)
+        origin = _finite(higher)
+        weights = tl.exp2(scores * factor - origin[:, None])
+    else:
+        visible = _in_band(position, first_seen, last_seen)
+        scores = _masked(scores * factor, visible, position, inputs, cells)
         higher = tl.maximum(highest, tl.max(scores, 1))
         origin = _finite(higher)
         weights = tl.exp2(scores - origin[:, None])
-    else:
-        # The factor is one positive number here, so it can wait for a fused multiply-add.
-        higher = tl.maximum(highest, tl.max(scores, 1) * factor)
-        origin = higher
-        weights = tl.exp2(scores * factor - origin[:, None])
     decay = tl.exp2(highest - origin)
-    weighted = multiply(weights.to(value.dtype), value, weighted * decay[:, None], TILE)
+    weighted = multiply(weights.to(value.dtype), value, weighted * decay[:, None])
     return weighted, higher, total * decay + tl.sum(weights, 1)
+
+
+@triton.jit
+def _in_band(position, first, last):
+    return (position >= first[:, None]) & (position <= last[:, None])
+
+
+@triton.jit
+def _masked(scores, visible, position, inputs, cells):
+    sequence, token, head, is_query, column_start = cells
+    column = (column_start + position).to(tl.int64)
+    if inputs.hidden is not None:
+        place = row_pointers(inputs.hidden, (sequence, token, head))[:, None]
+        place += column * inputs.hidden.channel
+        visible &= tl.load(place, visible & is_query[:, None], 1) == 0
+    if inputs.bias is not None:
+        place = row_pointers(inputs.bias, (sequence, token, head))[:, None]
+        place += column * inputs.bias.channel
+        scores += tl.load(place, visible & is_query[:, None], 0).to(tl.float32) * _LOG2_E
+    return tl.where(visible, scores, float("-inf"))
 
 
 @triton.jit
@@ -277,8 +296,8 @@ def _block_ids(table, start, length, FORM: tl.constexpr):
 
 
 @triton.jit
-def _slot(part, key_head, row, TILE: tl.constexpr):
-    return (part * tl.num_programs(1) + key_head) * TILE.ROWS + row
+def _slot(part, key_heads, key_head, row, TILE: tl.constexpr):
+    return (part * key_heads + key_head) * TILE.ROWS + row
 
 
 @triton.jit

@@ -12,6 +12,8 @@ from anynpu.ops.attention.inference.cuda.operands import can_copy_in_bulk
 from anynpu.ops.attention.inference.description import Attention
 
 _LEAST_WIDTH = 16  # of a matrix product
+# Two programs of this size share a processor, and one's products hide the other's softmax.
+_MOST_ROWS = 64
 _OPERANDS = {torch.float16: tl.float16, torch.bfloat16: tl.bfloat16, torch.float32: tl.float32}
 
 
@@ -43,9 +45,8 @@ class Tile(NamedTuple):
     PROGRAMS_PER_SM: int = 1  # at which splitting aims
     LEAST_STEPS: int = 2  # in one part of a split
     PARTS_AT_ONCE: int = 32
-    TRANSPOSED: bool = False
-    SKIPS_MASKS: bool = False  # in a loop of its own, for the steps that every row sees whole
-    BULK_COPIES: bool = False  # by the tensor memory accelerator, in that loop
+    SKIPS_MASKS: bool = False  # in the steps that every row sees whole
+    BULK_COPIES: bool = False  # by the tensor memory accelerator
     OVERLAPS_LAUNCHES: bool = False
 
 
@@ -86,7 +87,7 @@ def form_of(call: Attention) -> Form:
 
 def few_rows(form: Form) -> int:
     """The most rows with which a sequence is still bound by memory, like one that decodes."""
-    return max(form.GROUP, 64)
+    return max(form.GROUP, _MOST_ROWS)
 
 
 def tiles_for(call: Attention, form: Form, rows: int) -> list[Tile]:
@@ -94,8 +95,7 @@ def tiles_for(call: Attention, form: Form, rows: int) -> list[Tile]:
     is_plain = call.hidden is None and call.bias is None and call.score_scale is None
     return _tiles(
         form,
-        min(next_power_of_2(rows), 128),
-        rows > few_rows(form),
+        min(next_power_of_2(rows), _MOST_ROWS),
         call.key.element_size(),
         is_plain and call.scale > 0,
         rows > few_rows(form) and can_copy_in_bulk(call.key) and can_copy_in_bulk(call.value),
@@ -107,24 +107,31 @@ def tiles_for(call: Attention, form: Form, rows: int) -> list[Tile]:
 def _tiles(
     form: Form,
     rows: int,
-    has_many: bool,
     element_size: int,
     may_skip_masks: bool,
     may_copy_in_bulk: bool,
     gpu: Gpu,
 ) -> list[Tile]:
-    # The sums of a tile's values stay in registers.
-    rows = max(16, min(rows, 128 * 128 // form.VALUE_WIDTH))
-    if has_many:
-        tile = Tile(rows, 128, 8, 3, SKIPS_MASKS=may_skip_masks)
-    else:
-        tile = Tile(rows, 64, 4, 3, 2)
     key_width = form.MAIN + form.TAIL + form.ROPE_WIDTH
     step_width = key_width + (0 if form.VALUE_IS_KEY else form.VALUE_WIDTH)
+    # The sums of a tile's values stay in registers.
+    rows = max(16, min(rows, 128 * 128 // form.VALUE_WIDTH))
+    # With few rows and wide 16-bit keys, one program a processor already takes all the bandwidth.
+    saturates = rows == 16 and element_size == 2 and step_width >= 256
+    tile = Tile(
+        rows,
+        KEYS=128 if rows == 16 and element_size == 1 and step_width <= 256 else 64,
+        WARPS=8 if form.VALUE_WIDTH >= 512 else 4,
+        STAGES=3,
+        PROGRAMS_PER_SM=1 if saturates else 2,
+        SKIPS_MASKS=may_skip_masks,
+    )
     is_hopper = gpu.generation >= 9
     tiles = []
     for each in _ever_smaller(tile._replace(OVERLAPS_LAUNCHES=is_hopper)):
-        needed = (each.STAGES * each.KEYS * step_width + each.ROWS * key_width) * element_size
+        # Hopper's products of 64 rows read shared memory while the next copies are under way.
+        buffers = each.STAGES if is_hopper and each.ROWS >= 64 else max(each.STAGES - 1, 1)
+        needed = (buffers * each.KEYS * step_width + each.ROWS * key_width) * element_size
         in_bulk = each.SKIPS_MASKS and may_copy_in_bulk and is_hopper and form.PAGE % each.KEYS == 0
         if needed <= gpu.shared_memory or each.STAGES == 1:
             tiles.append(

@@ -25,12 +25,9 @@ def row_pointers(tensor, where):
 
 
 @triton.jit
-def multiply(a, b, addend, TILE: tl.constexpr):
-    """Hopper's fast products need 64 rows, which a tile of few queries has only if transposed."""
-    if TILE.TRANSPOSED:
-        return tl.dot(b.T, a.T, addend.T, input_precision="tf32x3").T
-    else:
-        return tl.dot(a, b, addend, input_precision="tf32x3")
+def multiply(a, b, addend):
+    """Three passes of TF32 are as exact as float32, and much faster."""
+    return tl.dot(a, b, addend, input_precision="tf32x3")
 
 
 @triton.jit
@@ -65,7 +62,7 @@ def read_queries(inputs, where, is_query, key_head, FORM: tl.constexpr):
 @triton.jit
 def read_keys(
     queries, inputs, table, keys, start, key_blocks, value_blocks,
-    FORM: tl.constexpr, TILE: tl.constexpr, MASKED: tl.constexpr,
+    FORM: tl.constexpr, TILE: tl.constexpr,
 ):  # fmt: skip
     """The unscaled scores of the keys from `start` on, and their values."""
     main, tail, rope, norm = queries
@@ -84,30 +81,24 @@ def read_keys(
     if key_blocks is not None:
         key = _in_bulk(key_blocks, place)
     else:
-        key = _key_part(inputs.key, place, 0, FORM.MAIN, FORM.HEAD_SIZE, FORM.KEY_RUN, MASKED)
+        key = _key_part(inputs.key, place, 0, FORM.MAIN, FORM.HEAD_SIZE, FORM.KEY_RUN)
     key = _widened(key, FORM)
-    scores = multiply(main, key.T, tl.zeros((main.shape[0], key.shape[0]), tl.float32), TILE)
+    scores = multiply(main, key.T, None)
     if FORM.TAIL:
-        more = _key_part(
-            inputs.key, place, FORM.MAIN, FORM.TAIL, FORM.HEAD_SIZE, FORM.KEY_RUN, MASKED
-        )
-        scores = multiply(tail, _widened(more, FORM).T, scores, TILE)
+        more = _key_part(inputs.key, place, FORM.MAIN, FORM.TAIL, FORM.HEAD_SIZE, FORM.KEY_RUN)
+        scores = multiply(tail, _widened(more, FORM).T, scores)
     if inputs.key_scale is not None:
         scores *= norm
     if inputs.key_rope is not None:
-        more = _key_part(
-            inputs.key_rope, place, 0, FORM.ROPE_WIDTH, FORM.ROPE_SIZE, FORM.ROPE_RUN, MASKED
-        )
-        scores = multiply(rope, more.T, scores, TILE)
+        more = _key_part(inputs.key_rope, place, 0, FORM.ROPE_WIDTH, FORM.ROPE_SIZE, FORM.ROPE_RUN)
+        scores = multiply(rope, more.T, scores)
 
     if FORM.VALUE_IS_KEY:
         value = key
     elif value_blocks is not None:
         value = _widened(_in_bulk(value_blocks, place), FORM)
     else:
-        value = _key_part(
-            inputs.value, place, 0, FORM.VALUE_WIDTH, FORM.VALUE_SIZE, FORM.VALUE_RUN, MASKED
-        )
+        value = _key_part(inputs.value, place, 0, FORM.VALUE_WIDTH, FORM.VALUE_SIZE, FORM.VALUE_RUN)
         value = _widened(value, FORM)
     return scores, value
 
@@ -131,7 +122,6 @@ def _scaled(query, scales, key_head, FIRST: tl.constexpr, FORM: tl.constexpr):
 def _key_part(
     tensor, place,
     FIRST: tl.constexpr, WIDTH: tl.constexpr, SIZE: tl.constexpr, RUN: tl.constexpr,
-    MASKED: tl.constexpr,
 ):  # fmt: skip
     block, row, within, head, is_key = place
     channel = FIRST + tl.arange(0, WIDTH)[None, :]
@@ -143,10 +133,7 @@ def _key_part(
     pointers = (
         tensor.data + (origin + head.to(tl.int64) * tensor.head) + (within * tensor.row + across)
     )
-    if MASKED or FIRST + WIDTH > SIZE:
-        return tl.load(pointers, is_key & (channel < SIZE), 0)
-    else:
-        return tl.load(pointers)
+    return tl.load(pointers, is_key & (channel < SIZE), 0)
 
 
 @triton.jit
