@@ -3,9 +3,19 @@
 from collections.abc import Iterator
 
 from benchmarks.harness import Context, Row
-from benchmarks.workloads import attention, compiled, demo, eager, graphs, kernels, memory, startup
+from benchmarks.workloads import (
+    attention,
+    compiled,
+    demo,
+    eager,
+    graphs,
+    kernels,
+    memory,
+    startup,
+    user_kernels,
+)
 
-GROUPS = (eager, kernels, compiled, graphs, attention, demo, memory, startup)
+GROUPS = (eager, kernels, compiled, graphs, attention, user_kernels, demo, memory, startup)
 
 
 def rows(context: Context) -> Iterator[Row]:

@@ -6,6 +6,8 @@ from types import ModuleType
 import torch
 import wrapt
 
+from anynpu.compiler import user_kernels
+
 # Our module that patches each of PyTorch's. Those take seconds to import, so each waits its turn.
 _PATCHES = {
     "torch._subclasses.fake_impls": "fake_patches",
@@ -13,6 +15,8 @@ _PATCHES = {
     "torch._functorch.partitioners": "partitioner_patches",
     "torch._inductor.codecache": "packages.loading_patches",
     "torch._inductor.compile_fx": "inductor_patches",
+    "torch._higher_order_ops.triton_kernel_wrap": "user_kernels.tracing_patches",
+    "triton": "user_kernels.triton_patches",
 }
 
 
@@ -22,6 +26,7 @@ def npugraph_mark_step_begin() -> None:
 
 def register() -> None:
     vars(torch.compiler)["npugraph_mark_step_begin"] = npugraph_mark_step_begin
+    user_kernels.register()
     for patched in _PATCHES:
         wrapt.register_post_import_hook(_apply_patches, patched)
 

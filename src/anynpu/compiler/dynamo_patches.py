@@ -13,6 +13,7 @@ from torch._dynamo.variables import torch as torch_variables
 from torch._dynamo.variables.ctx_manager import AutocastModeVariable
 
 from anynpu import npu
+from anynpu.compiler import user_kernels
 from anynpu.device import devices
 
 # Answered once while tracing. The second group can change, so Dynamo guards on the answer.
@@ -46,6 +47,7 @@ def apply() -> None:
     wrapt.wrap_function_wrapper(streams.StreamVariable, "enter", _break_at_streams)
     wrapt.wrap_function_wrapper(streams.StreamVariable, "call_method", _break_at_streams)
     wrapt.wrap_function_wrapper(streams.EventVariable, "call_method", _break_at_streams)
+    user_kernels.patch_if_installed("dynamo_patches")
 
 
 def _npugraphs(module: torch.fx.GraphModule, inputs: list[Any]) -> Any:

@@ -16,7 +16,7 @@ from torch._inductor.virtualized import V
 from torch.fx import GraphModule
 
 from anynpu import engines
-from anynpu.compiler import fakes
+from anynpu.compiler import fakes, user_kernels
 from anynpu.compiler.boundary import TracedBoundary
 from anynpu.compiler.compiled_graph import CompiledNpuGraph, without_cuda_graphs
 from anynpu.compiler.packages import building
@@ -32,6 +32,7 @@ def apply() -> None:
     wrapt.wrap_function_wrapper(pad_mm, "should_pad", _pad_as_engine_would)
     custom_backend_passes["npu"] = _EngineInCacheKey()
     building.apply()
+    user_kernels.patch_if_installed("inductor_patches")
 
 
 def _compile_for_engine(original: Callable[..., Any], _: None, args: Any, kwargs: Any) -> Any:
@@ -92,5 +93,5 @@ class _EngineInCacheKey(CustomGraphModulePass):
         pass
 
     def uuid(self) -> bytes:
-        sources = tuple(sorted(map(str, Path(__file__).parent.glob("*.py"))))
+        sources = tuple(sorted(map(str, Path(__file__).parent.rglob("*.py"))))
         return get_hash_for_files(sources, extra=engines.current().identity())

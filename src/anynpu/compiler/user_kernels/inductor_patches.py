@@ -1,0 +1,171 @@
+"""Has Inductor launch users' kernels on either engine, and tune them as eager code would.
+
+Inductor builds a kernel into its wrapper where it can. Otherwise the wrapper calls an operator.
+"""
+
+import ast
+import operator
+import re
+from collections.abc import Callable, Sequence
+from contextvars import ContextVar
+from typing import Any
+
+import torch
+import wrapt
+from torch._higher_order_ops import triton_kernel_wrap
+from torch._inductor import codecache, ir
+from torch._inductor.async_compile import AsyncCompile
+from torch._inductor.codegen.triton import TritonKernel
+from torch._inductor.lowering import lowerings
+from torch._inductor.runtime.triton_heuristics import CachingAutotuner
+from torch._inductor.utils import clear_on_fresh_cache, clone_preserve_strides
+from torch._inductor.virtualized import V
+
+from anynpu import engines
+from anynpu.compiler import nodes, user_kernels
+from anynpu.compiler.user_kernels import launch, tasks
+from anynpu.compiler.user_kernels.lowering import TracedLaunch, is_dynamic, lower_to_operator
+
+_LAUNCH = triton_kernel_wrap.triton_kernel_wrapper_mutation
+_KEY_POSITIONS = re.compile(r"'npu_key_positions': (\[[\d, ]+\])")
+# Our additions to the `inductor_meta` of the kernel whose definition is being written.
+_notes: ContextVar[dict[str, Any] | None] = ContextVar("notes", default=None)
+
+
+def apply() -> None:
+    lowerings[_LAUNCH] = wrapt.FunctionWrapper(lowerings[_LAUNCH], _lower)
+    wrapt.wrap_function_wrapper(codecache.FxGraphHashDetails, "__init__", _hash_tuning_settings)
+    clear_on_fresh_cache(user_kernels.load)
+    if not launch.is_interpreted():
+        patch_tuning()
+
+
+def patch_tuning() -> None:
+    wrapt.wrap_function_wrapper(ir.UserDefinedTritonKernel, "codegen", _write_notes)
+    wrapt.wrap_function_wrapper(TritonKernel, "inductor_meta_common", _add_notes)
+    wrapt.wrap_function_wrapper(AsyncCompile, "triton", _tune_each_key)
+    wrapt.wrap_function_wrapper(CachingAutotuner, "benchmark_all_configs", _time_on_clones)
+
+
+def _lower(original: Callable[..., Any], _: None, args: Any, kwargs: Any) -> Any:
+    traced = TracedLaunch(V.graph.current_node)
+    arguments = kwargs["kwargs"] | traced.constants
+    tensors = {name: each for name, each in arguments.items() if isinstance(each, ir.TensorBox)}
+    devices = {tensor.get_device_or_error().type for tensor in tensors.values()}
+    if engines.current().name not in devices or _can_build_in(traced, arguments):
+        return original(*args, **kwargs)
+    lower_to_operator(traced, kwargs["grid"], arguments, kwargs["tma_descriptor_metadata"])
+    return tensors
+
+
+def _can_build_in(traced: TracedLaunch, arguments: dict[str, Any]) -> bool:
+    if launch.is_interpreted():
+        return False
+    # Inductor would declare a float such as `1 / n` to be an integer.
+    computed = [each for each in arguments.values() if is_dynamic(each) and not each.is_Symbol]
+    if not all(getattr(each, "is_integer", False) for each in computed):
+        return False
+    # C++ launches one config. A package never tunes, but a C++ wrapper must for each new key.
+    has_open_key = any(map(is_dynamic, traced.key(arguments).values()))
+    return V.graph.aot_mode or not (V.graph.cpp_wrapper and has_open_key)
+
+
+def _hash_tuning_settings(
+    original: Callable[..., None], details: Any, args: Any, kwargs: Any
+) -> None:
+    """PyTorch's cache key has an autotuner's configs, and nothing else of it."""
+    original(*args, **kwargs)
+    module = args[0] if args else kwargs["gm"]
+    targets = (_LAUNCH, triton_kernel_wrap.triton_kernel_wrapper_functional)
+    details.npu_tuning_settings = [
+        [
+            getattr(TracedLaunch(node).kernel, name, None)
+            for name in ("keys", "reset_to_zero", "restore_value")
+        ]
+        for graph in (nodes.all_graphs(module) if module is not None else ())
+        for node in graph.graph.nodes
+        if node.target in targets
+    ]
+
+
+def _write_notes(original: Callable[..., None], node: Any, args: Any, kwargs: Any) -> None:
+    traced = TracedLaunch(node.fx_node)
+    if len(traced.configs) < 2:
+        return original(*args, **kwargs)
+    key = traced.key(node.kwargs)
+    passed = [
+        p.name for p in traced.function.params if not p.is_constexpr and p.name in node.kwargs
+    ]
+    key = {name: value for name, value in key.items() if name in passed}
+    notes: dict[str, Any] = {
+        "npu_mutated": traced.mutated(),
+        # The cache of winners goes by a kernel's text, which has its constexprs but not its sizes.
+        "npu_key": [str(value) for value in key.values() if not is_dynamic(value)],
+    }
+    if not V.graph.aot_mode:
+        notes["npu_key_positions"] = [passed.index(name) for name in key if is_dynamic(key[name])]
+    token = _notes.set(notes)
+    try:
+        return original(*args, **kwargs)
+    finally:
+        _notes.reset(token)
+
+
+def _add_notes(original: Callable[..., Any], _: Any, args: Any, kwargs: Any) -> dict[str, Any]:
+    return original(*args, **kwargs) | (_notes.get() or {})
+
+
+def _tune_each_key(original: Callable[..., Any], _: Any, args: Any, kwargs: Any) -> Any:
+    def define(kernel_name: str, source_code: str, device_str: str = "cuda") -> Any:
+        if found := _KEY_POSITIONS.search(source_code):
+            return _TunedByKey(kernel_name, source_code, ast.literal_eval(found[1]))
+        return original(*args, **kwargs)
+
+    return define(*args, **kwargs)
+
+
+class _TunedByKey:
+    """Inductor's autotuner has one winner, so this keeps one autotuner for each key."""
+
+    def __init__(self, name: str, source: str, key_positions: Sequence[int]) -> None:
+        self._name = name
+        self._source = source
+        self._key_of = operator.itemgetter(*key_positions)
+        self._runs: dict[Any, Callable[..., Any]] = {}
+
+    def run(self, *args: Any, stream: int) -> Any:
+        key = self._key_of(args)
+        run = self._runs.get(key) or self._run_for(key)
+        return run(*args, stream=stream)
+
+    def _run_for(self, key: Any) -> Callable[..., Any]:
+        if self._runs and tasks.is_engine_capturing():
+            return next(iter(self._runs.values()))
+        # Another text is another file, and has its own entry in the cache of winners.
+        module = codecache.PyCodeCache.load(f"{self._source}\n# key: {key!r}\n")
+        self._runs[key] = getattr(module, self._name).run
+        return self._runs[key]
+
+
+def _time_on_clones(original: Callable[..., Any], tuner: Any, args: Any, kwargs: Any) -> Any:
+    """Inductor protects only what `restore_value` names. It also pairs arguments with the kernel's
+    parameters by position, although it passes no constexprs and does pass the grid's sizes."""
+    meta, function = tuner.inductor_meta, tuner.fn
+    if "npu_mutated" not in meta:
+        return original(*args, **kwargs)
+    signature = tuner.triton_meta["signature"]
+    names = [p.name for p in function.params if not p.is_constexpr and p.name in signature]
+    names += meta["extra_launcher_args"]
+    unprotected = {*meta["npu_mutated"]} - {
+        *tuner.mutated_arg_names,
+        *tuner.reset_to_zero_arg_names,
+    }
+    args = [
+        clone_preserve_strides(value) if name in unprotected and torch.is_tensor(value) else value
+        for name, value in zip(names, args, strict=True)
+    ]
+    parameters, function.arg_names = function.arg_names, names
+    try:
+        return original(*args, **kwargs)
+    finally:
+        function.arg_names = parameters

@@ -1,0 +1,70 @@
+"""A backend for a Triton that has none, since it asks one even for work that needs no device."""
+
+import time
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn
+
+import torch
+from triton.backends import Backend, backends
+from triton.backends.compiler import GPUTarget
+from triton.backends.nvidia.compiler import CUDABackend
+
+from anynpu import npu
+
+_NAME = "npu"
+
+
+def register() -> None:
+    backends[_NAME] = Backend(_FrontEnd, _Driver)
+
+
+class _FrontEnd(CUDABackend):
+    """PyTorch has it translate a kernel, to see which arguments the kernel writes."""
+
+    def __init__(self, target: GPUTarget) -> None:
+        super().__init__(target)
+        self.target = GPUTarget("cuda", 90, 32)
+
+    @staticmethod
+    def supports_target(target: GPUTarget) -> bool:
+        return target.backend == _NAME
+
+
+class _Driver:
+    @staticmethod
+    def is_active() -> bool:
+        return not any(each.driver.is_active() for name, each in backends.items() if name != _NAME)
+
+    def get_current_target(self) -> GPUTarget:
+        return GPUTarget(_NAME, "interpreter", 1)
+
+    def get_current_device(self) -> int:
+        return npu.current_device()
+
+    def get_active_torch_device(self) -> torch.device:
+        return torch.device("npu", npu.current_device())
+
+    def get_current_stream(self, device: int) -> NoReturn:
+        """Only a launch that has no npu tensor comes this far."""
+        raise ValueError("A Triton kernel takes npu tensors, but got none.")
+
+    def get_benchmarker(self) -> Callable[..., list[float]]:
+        return _time_once
+
+    # The rest is for `triton.testing.do_bench`.
+
+    def get_device_interface(self) -> Any:
+        return npu
+
+    def get_empty_cache_for_benchmark(self) -> None:
+        return None
+
+    def clear_cache(self, cache: None) -> None:
+        pass
+
+
+def _time_once(run: Callable[[], None], quantiles: Sequence[float]) -> list[float]:
+    """The interpreter is slow, and its times say nothing of a device's."""
+    start = time.perf_counter()
+    run()
+    return [1000 * (time.perf_counter() - start)] * len(quantiles)

@@ -1,0 +1,100 @@
+"""Turns a kernel's source into a Python function that means the same."""
+
+import ast
+import functools
+import sys
+from collections.abc import Callable
+from types import CodeType, FunctionType
+from typing import Any
+
+import triton.language as tl
+from triton import JITFunction
+from triton.runtime import interpreter
+
+
+def new_caller() -> Callable[..., Any]:
+    """A `JITFunction.__call__` for one launch, since globals may change between launches."""
+    functions: dict[int, FunctionType] = {}
+
+    def call(kernel: JITFunction, /, *args: Any, **kwargs: Any) -> Any:
+        if id(kernel) not in functions:
+            functions[id(kernel)] = _function_of(kernel)
+        return functions[id(kernel)](*args, **kwargs)
+
+    return call
+
+
+def _function_of(kernel: JITFunction) -> FunctionType:
+    decorators = next(i for i, line in enumerate(kernel.raw_src) if line.lstrip()[:4] == "def ")
+    filename = kernel.fn.__code__.co_filename
+    code = _compile(kernel.src, filename, kernel.starting_line_number + decorators)
+    scope = _BUILTINS | kernel.get_capture_scope()
+    scope |= {name: _as_patched(scope[name]) for name in code.co_names if name in scope}
+    return FunctionType(code, scope, argdefs=kernel.fn.__defaults__)
+
+
+@functools.lru_cache(maxsize=1024)
+def _compile(source: str, filename: str, line: int) -> CodeType:
+    """At its place in the user's file, for tracebacks and debuggers."""
+    tree = ast.fix_missing_locations(_Rewriter().visit(ast.parse(source)))
+    module = compile(ast.increment_lineno(tree, line - 1), filename, "exec", dont_inherit=True)
+    name = tree.body[0].name
+    return next(each for each in module.co_consts if getattr(each, "co_name", None) == name)
+
+
+def _as_patched(value: Any) -> Any:
+    """What `from triton.language import load` bound is not what the interpreter has replaced."""
+    if callable(value) and getattr(value, "__module__", "").startswith("triton.language"):
+        return getattr(sys.modules[value.__module__], getattr(value, "__name__", ""), value)
+    return value
+
+
+class _Rewriter(interpreter.ASTTransformer):
+    """In Triton `and`, `or` and `not` work on each element. Python would take a block as true."""
+
+    def visit_Assign(self, node: ast.Assign) -> ast.AST:
+        return super().visit_Assign(self.generic_visit(node))
+
+    def visit_BoolOp(self, node: ast.BoolOp) -> ast.AST:
+        nothing = ast.arguments(posonlyargs=[], args=[], kwonlyargs=[], kw_defaults=[], defaults=[])
+        operands: list[ast.expr] = [ast.Lambda(nothing, self.visit(each)) for each in node.values]
+        return _call("_anynpu_and" if isinstance(node.op, ast.And) else "_anynpu_or", operands)
+
+    def visit_UnaryOp(self, node: ast.UnaryOp) -> ast.AST:
+        if isinstance(node.op, ast.Not):
+            return _call("_anynpu_not", [self.visit(node.operand)])
+        return self.generic_visit(node)
+
+
+def _call(name: str, arguments: list[ast.expr]) -> ast.Call:
+    return ast.Call(ast.Name(name, ast.Load()), arguments, [])
+
+
+def _logical(method: str, decisive: bool, *operands: Callable[[], Any]) -> Any:
+    """As in the compiler, only a constant cuts the evaluation short."""
+    tensors = []
+    for operand in operands:
+        value = operand()
+        if isinstance(value, tl.tensor):
+            tensors.append(value)
+        elif bool(value) is decisive:
+            return value
+    if not tensors:
+        return value
+    return functools.reduce(lambda left, right: getattr(left, method)(right), tensors)
+
+
+def _extremum(builtin: Callable[..., Any], method: str, *values: Any, **options: Any) -> Any:
+    if not any(isinstance(value, tl.tensor) for value in values):
+        return builtin(*values)
+    return functools.reduce(functools.partial(getattr(tl, method), **options), values)
+
+
+_BUILTINS = {
+    "interpreter_semantic": interpreter.interpreter_semantic,
+    "_anynpu_and": functools.partial(_logical, "logical_and", False),
+    "_anynpu_or": functools.partial(_logical, "logical_or", True),
+    "_anynpu_not": lambda value: value == 0 if isinstance(value, tl.tensor) else not value,
+    "min": functools.partial(_extremum, min, "minimum"),
+    "max": functools.partial(_extremum, max, "maximum"),
+}

@@ -1,0 +1,47 @@
+"""Launches a kernel on engine tensors."""
+
+import functools
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from triton import JITFunction
+
+from anynpu import engines
+
+Grid = tuple[int, ...]
+# The arguments are by name, and include options such as `num_warps`.
+Launch = Callable[[JITFunction, Grid, dict[str, Any]], Any]
+
+run_unpatched = inspect.unwrap(JITFunction.run)
+
+
+def is_interpreted() -> bool:
+    return engines.current().name == "cpu"
+
+
+@functools.cache
+def launcher() -> Launch:
+    if is_interpreted():
+        from anynpu.compiler.user_kernels import interpreter
+
+        return interpreter.launch
+    return _compile_and_launch
+
+
+def _compile_and_launch(kernel: JITFunction, grid: Grid, arguments: dict[str, Any]) -> Any:
+    options = dict(arguments)
+    # By position, since a parameter may well be called `grid`.
+    own = [options.pop(parameter.name, parameter.default) for parameter in kernel.params]
+    return run_unpatched(kernel, *own, grid=grid, warmup=False, **options)
+
+
+def checked_grid(kernel: str, grid: Any) -> Grid:
+    if isinstance(grid, Sequence) and 1 <= len(grid) <= 3:
+        sizes = tuple(size.__index__() if hasattr(size, "__index__") else -1 for size in grid)
+        if min(sizes) >= 0:
+            return sizes
+    raise ValueError(
+        f"The grid of the Triton kernel {kernel} must be one to three integers, none of them "
+        f"negative, but is {grid!r}."
+    )

@@ -1,0 +1,102 @@
+"""Makes Triton launch and tune on npu tensors. With other tensors it does what it always did."""
+
+import functools
+import logging
+from collections.abc import Callable
+from types import MethodType
+from typing import Any
+
+import wrapt
+from torch._C._dynamo import eval_frame
+from triton import JITFunction
+from triton.runtime import Autotuner
+
+from anynpu.compiler.user_kernels import launch, tasks
+from anynpu.native import core
+
+log = logging.getLogger(__name__)
+
+
+class _CannotTime(Exception):
+    """The stream is held or recording, so a launch would not run now."""
+
+
+def apply() -> None:
+    JITFunction.run = _run
+    wrapt.wrap_function_wrapper(Autotuner, "run", _run_tuned)
+    wrapt.wrap_function_wrapper(Autotuner, "_bench", _time_config)
+    # After a graph break at a launch, Dynamo would try to compile all that the launch calls.
+    skip = eval_frame._FrameAction.SKIP
+    entries: list[Any] = [_run, _run_tuned]
+    for entry in entries:
+        eval_frame.set_code_exec_strategy(entry.__code__, eval_frame._FrameExecStrategy(skip, skip))
+    if launch.is_interpreted():
+        from anynpu.compiler.user_kernels.interpreter import backend
+
+        backend.register()
+
+
+@functools.wraps(launch.run_unpatched)
+def _run(kernel: JITFunction, /, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> Any:
+    if kernel.__module__.startswith("anynpu."):  # in a task already, and in a hurry from now on
+        kernel.run = MethodType(launch.run_unpatched, kernel)
+        return kernel.run(*args, grid=grid, warmup=warmup, **kwargs)
+    name = kernel.__name__
+    device = tasks.npu_of(name, (*args, *kwargs.values()))
+    if device is None or (warmup and not launch.is_interpreted()):
+        return launch.run_unpatched(kernel, *args, grid=grid, warmup=warmup, **kwargs)
+    if warmup:
+        return None
+    arguments = _by_name(kernel, args, kwargs)
+    # Now, since what a function reads may have changed by the time a queued task runs.
+    sizes = launch.checked_grid(name, grid(arguments) if callable(grid) else grid)
+    return tasks.submit(
+        name, device, functools.partial(launch.launcher(), kernel, sizes), arguments
+    )
+
+
+def _by_name(kernel: JITFunction, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+    named = dict(zip(kernel.arg_names, args, strict=False), **kwargs)
+    if len(named) == len(args) + len(kwargs) and all(name in named for name in kernel.arg_names):
+        return named
+    own = {name: value for name, value in kwargs.items() if name in kernel.arg_names}
+    try:
+        bound = kernel.signature.bind(*args, **own)
+    except TypeError as error:
+        raise TypeError(f"The Triton kernel {kernel.__name__}: {error}") from None
+    bound.apply_defaults()
+    return kwargs | bound.arguments
+
+
+def _run_tuned(original: Callable[..., Any], tuner: Autotuner, args: Any, kwargs: Any) -> Any:
+    try:
+        return original(*args, **kwargs)
+    except _CannotTime:
+        pass
+    log.warning(
+        "%s is launched with its first config, since nothing can be timed on a stream that is "
+        "held or capturing. Launch it once beforehand to tune it.",
+        tuner.base_fn.__name__,
+    )
+    config = tuner.prune_configs(kwargs)[0]
+    positional, tuner.nargs = tuner.nargs, None
+    if config.pre_hook:
+        config.pre_hook(positional | kwargs | config.all_kwargs())
+    return tuner.fn.run(*args, **kwargs, **config.all_kwargs())
+
+
+def _time_config(original: Callable[..., Any], tuner: Autotuner, args: Any, kwargs: Any) -> Any:
+    """Triton times the engine's current stream, which is the npu's only inside a task."""
+    device = tasks.npu_of(tuner.base_fn.__name__, (*args, *kwargs.values()))
+    if device is None:
+        return original(*args, **kwargs)
+
+    def time(_: list[Any]) -> list[Any]:
+        if tasks.is_engine_capturing():
+            raise _CannotTime
+        return [original(*args, **kwargs)]
+
+    def refuse_to_wait(_: list[Any]) -> None:
+        raise _CannotTime
+
+    return core.Task(time, device, allocate_outputs=refuse_to_wait).submit([])[0]

@@ -1,0 +1,144 @@
+"""Launches a kernel that compiled code describes, with the best config for each key."""
+
+import hashlib
+import math
+import time
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+import triton
+from torch._inductor.runtime.triton_heuristics import GridExpr, check_autotune_cache
+from torch._inductor.utils import clone_preserve_strides
+from triton.compiler.errors import CompileTimeAssertionFailure
+from triton.runtime.errors import OutOfResources, PTXASError
+
+from anynpu.compiler.user_kernels import launch, tasks
+from anynpu.device import streams
+
+Arguments = dict[str, Any]
+
+
+class _Candidate(NamedTuple):
+    config: Arguments
+    pre_hook: Callable[[Arguments], None] | None
+
+    @classmethod
+    def of(cls, config: Arguments | triton.Config) -> "_Candidate":
+        if isinstance(config, triton.Config):
+            return cls(config.all_kwargs(), config.pre_hook)
+        return cls(dict(config), None)
+
+
+class TunedKernel:
+    """Inductor's metadata describes it, with one addition: "autotune_key" names arguments."""
+
+    def __init__(
+        self,
+        kernel: triton.JITFunction,
+        configs: Sequence[Arguments | triton.Config],
+        triton_meta: dict[str, Any],
+        inductor_meta: dict[str, Any],
+        filename: str | None,
+    ) -> None:
+        self.fn = kernel
+        self.inductor_meta = inductor_meta
+        self._filename = filename
+        given = [_Candidate.of(config) for config in configs or [{}]]
+        self._candidates = [each for i, each in enumerate(given) if each not in given[:i]]
+        self._grids: dict[int, Any] = {}
+        self._winners: dict[tuple[Any, ...], int] = {}
+
+        self._constants = triton_meta.get("constants", {})
+        self._zeroed = triton_meta.get("reset_to_zero", ())
+        self._restored = triton_meta.get("restore_value", ())
+        self._mutated = inductor_meta.get("mutated_arg_names", ())
+        self._key = inductor_meta.get("autotune_key", ())
+        self._grid_arguments = inductor_meta.get("extra_launcher_args", ())
+        signature = triton_meta.get("signature", kernel.arg_names)
+        passed = [p.name for p in kernel.params if not p.is_constexpr and p.name in signature]
+        self._positional = [*passed, *self._grid_arguments]
+
+    def run(self, *args: Any, stream: int | None = None) -> None:
+        """Takes the arguments that are not constexpr, with npu tensors, and then the grid's."""
+        name = self.fn.__name__
+        if len(args) != len(self._positional):
+            raise TypeError(f"{name} takes {self._positional}, but got {len(args)} arguments.")
+        device = tasks.npu_of(name, args)
+        if device is None:
+            raise ValueError(f"The Triton kernel {name} takes npu tensors, but got none.")
+        arguments = dict(zip(self._positional, args, strict=True))
+        with streams.stream(None if stream is None else streams.ExternalStream(stream, device)):
+            tasks.submit(name, device, self.run_on_engine, arguments)
+
+    def run_on_engine(self, arguments: Arguments) -> None:
+        arguments = arguments | self._constants
+        key = tuple([arguments.get(name) for name in self._key])
+        winner = self._winners.get(key)
+        if winner is None and tasks.is_engine_capturing():
+            winner = next(iter(self._winners.values()), 0)
+        elif winner is None:
+            winner = self._winners[key] = self._choose(key, arguments)
+        self._launch(winner, arguments)
+
+    def _launch(self, choice: int, arguments: Arguments) -> None:
+        config, pre_hook = self._candidates[choice]
+        if choice not in self._grids:
+            # An entry may name options that a config leaves to their defaults.
+            grid = GridExpr.from_meta(self.inductor_meta, triton.Config({}).all_kwargs() | config)
+            source = f"{grid.x_grid}, {grid.y_grid}, {grid.z_grid}"
+            self._grids[choice] = compile(source, "<grid>", "eval")
+        sizes = eval(self._grids[choice], {"math": math}, arguments)
+        named = {name: arguments[name] for name in arguments if name not in self._grid_arguments}
+        named |= config
+        if pre_hook:
+            pre_hook(named)
+        launch.launcher()(self.fn, launch.checked_grid(self.fn.__name__, sizes), named)
+
+    def _choose(self, key: tuple[Any, ...], arguments: Arguments) -> int:
+        if len(self._candidates) == 1:
+            return 0
+        # The cache holds JSON and our configs need not be, so it gets their positions.
+        choices = [triton.Config({"choice": i}) for i in range(len(self._candidates))]
+        identity = repr((key, [candidate.config for candidate in self._candidates]))
+        digest = hashlib.sha256(identity.encode()).hexdigest()
+        filename = self._filename and f"{self._filename}.{digest}"
+        remaining, cache, _ = check_autotune_cache(choices, filename, self.inductor_meta)
+        if len(remaining) == 1:
+            return remaining[0].kwargs["choice"]
+        start = time.time_ns()
+        winner = self._fastest(arguments)
+        if cache:
+            cache.save(choices[winner], time.time_ns() - start)
+        return winner
+
+    def _fastest(self, arguments: Arguments) -> int:
+        times, failures = {}, []
+        for choice in range(len(self._candidates)):
+            try:
+                times[choice] = self._time(choice, arguments)
+            except (OutOfResources, CompileTimeAssertionFailure, PTXASError) as error:
+                failures.append(error)
+        if not times:
+            message = f"No config of the Triton kernel {self.fn.__name__} is valid: {failures[0]}"
+            raise RuntimeError(message) from failures[0]
+        for tensor in _tensors(arguments, self._zeroed).values():
+            tensor.zero_()
+        return min(times, key=times.__getitem__)
+
+    def _time(self, choice: int, arguments: Arguments) -> float:
+        written = _tensors(arguments, {*self._mutated, *self._restored, *self._zeroed})
+        clones = {name: clone_preserve_strides(tensor) for name, tensor in written.items()}
+
+        def run() -> None:
+            for name in _tensors(clones, self._restored):
+                clones[name] = clone_preserve_strides(written[name])
+            for clone in _tensors(clones, self._zeroed).values():
+                clone.zero_()
+            self._launch(choice, arguments | clones)
+
+        return triton.runtime.driver.active.get_benchmarker()(run, quantiles=(0.5, 0.2, 0.8))[0]
+
+
+def _tensors(arguments: Arguments, names: Any) -> dict[str, torch.Tensor]:
+    return {name: arguments[name] for name in names if torch.is_tensor(arguments.get(name))}
