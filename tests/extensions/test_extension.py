@@ -19,7 +19,7 @@ from torch_npu import npu
 HERE = Path(__file__).parent
 CHECKS = re.findall(r"^CHECK_THAT\((\w+)\)", (HERE / "checks.h").read_text(), re.MULTILINE)
 SETUP = """
-import setuptools
+import os, setuptools
 from torch.utils.cpp_extension import BuildExtension
 from torch_npu.utils.cpp_extension import NpuExtension
 
@@ -27,6 +27,9 @@ extension = NpuExtension(
     "npu_extension", ["extension.cpp"], libraries=["dl"],
     extra_compile_args=["-std=c++20", "-O0", "-g0"],
 )
+# BuildExtension takes no flags in CXX, which is where tests/sanitizers/run puts them.
+os.environ["CXX"], dash, flags = os.environ.get("CXX", "c++").partition(" -")
+extension.extra_compile_args += (dash + flags).split()
 setuptools.setup(
     ext_modules=[extension],
     cmdclass={"build_ext": BuildExtension},
