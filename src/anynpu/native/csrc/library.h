@@ -3,12 +3,19 @@
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <torch/library.h>
 
+#include <list>
+
 namespace anynpu {
 
-// A place to register aten kernels for `key`. It is never destroyed, which would remove them while
-// tensors are still in use.
+// A place to register kernels for `key`. It is never destroyed, which would remove them while
+// tensors are still in use. It stays reachable, so a program's leak checker does not report it.
+inline torch::Library& lasting_library(const char* name_space, c10::DispatchKey key) {
+  static auto& libraries = *new std::list<torch::Library>;
+  return libraries.emplace_back(torch::Library::IMPL, name_space, key, "anynpu", 0);
+}
+
 inline torch::Library& aten_library(c10::DispatchKey key) {
-  return *new torch::Library(torch::Library::IMPL, "aten", key, "anynpu", 0);
+  return lasting_library("aten", key);
 }
 
 // For a kernel that is made at run time. It stays registered for good, likewise.
@@ -20,7 +27,7 @@ inline void register_kernel(const c10::OperatorHandle& op, c10::DispatchKey key,
 }
 
 inline void register_fallback(c10::DispatchKey key, torch::CppFunction kernel) {
-  (new torch::Library(torch::Library::IMPL, "_", key, "anynpu", 0))->fallback(std::move(kernel));
+  lasting_library("_", key).fallback(std::move(kernel));
 }
 
 }  // namespace anynpu
