@@ -90,3 +90,10 @@ def test_a_missing_or_unknown_command_prints_the_usage(arguments, capsys):
     with pytest.raises(SystemExit, match="2"):
         cli.main(arguments)
     assert "usage: anynpu" in capsys.readouterr().err
+
+
+def test_cmake_prefix_says_why_there_is_no_core(monkeypatch, capsys):
+    monkeypatch.setenv("CXX", "no-such-compiler")
+    assert cli.main(["cmake-prefix"]) == 1
+    printed = capsys.readouterr()
+    assert not printed.out and "'no-such-compiler' was not found" in printed.err
