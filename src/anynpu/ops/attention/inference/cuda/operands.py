@@ -57,9 +57,9 @@ class Scratch(NamedTuple):
 
 
 def results_of(call: Attention) -> Results:
-    lse = None if call.lse is None else Rows(call.lse, *_strides(call.lse), 0)
-    sinks = None if call.sinks is None else Rows(call.sinks, 0, 0, *_strides(call.sinks), 0)
-    return Results(Rows(call.out, *_strides(call.out)), lse, sinks)
+    lse = None if call.lse is None else _rows_of(call.lse.unsqueeze(3))
+    sinks = None if call.sinks is None else _rows_of(call.sinks[None, None, :, None])
+    return Results(_rows_of(call.out), lse, sinks)
 
 
 def inputs_of(call: Attention) -> Inputs:
@@ -71,9 +71,9 @@ def inputs_of(call: Attention) -> Inputs:
         batch, head, row, column = _strides(call.bias)
         bias = Rows(call.bias, batch, row, head, column)
     if call.query_scale is not None:
-        query_scale = Rows(call.query_scale, *_strides(call.query_scale), 0)
+        query_scale = _rows_of(call.query_scale.unsqueeze(3))
     return Inputs(
-        Rows(call.query, *_strides(call.query)),
+        _rows_of(call.query),
         _rows(call.query_rope),
         Keys(call.key, *_strides(call.key)),
         Keys(call.value, *_strides(call.value)),
@@ -101,7 +101,11 @@ def in_bulk(keys: Tensor, rows: int, width: int) -> TensorDescriptor:
 
 
 def _rows(tensor: Tensor | None) -> Rows | None:
-    return None if tensor is None else Rows(tensor, *_strides(tensor))
+    return None if tensor is None else _rows_of(tensor)
+
+
+def _rows_of(tensor: Tensor) -> Rows:
+    return Rows(tensor, *_strides(tensor))
 
 
 def _strides(tensor: Tensor) -> list[int]:

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import triton.language as tl
@@ -58,7 +58,7 @@ class Gpu(NamedTuple):
 
 @functools.cache
 def gpu_at(index: int) -> Gpu:
-    found = torch.cuda.get_device_properties(index)
+    found: Any = torch.cuda.get_device_properties(index)
     return Gpu(found.multi_processor_count, found.shared_memory_per_block_optin, found.major)
 
 
