@@ -11,6 +11,8 @@ import torch
 import wrapt
 from torch._inductor import codecache, config, cpp_builder
 from torch._inductor.codegen.common import get_device_op_overrides, register_device_op_overrides
+from torch._inductor.constant_folding import ConstantFolder
+from torch._inductor.fx_passes.joint_graph import UniformValueConstantFolder
 from torch._inductor.virtualized import V
 from torch.export.pt2_archive._package_weights import Weights
 from torch.fx import GraphModule
@@ -20,7 +22,7 @@ from anynpu.compiler import fakes
 from anynpu.compiler.packages import source
 from anynpu.compiler.packages.overrides import NewNPUDeviceOpOverrides
 from anynpu.compiler.packages.traced import TracedModel, attributes
-from anynpu.compiler.retarget import Needs, retarget
+from anynpu.compiler.retarget import Needs, retarget, uses_npu
 from anynpu.native import core
 
 _under_way: ContextVar[tuple[TracedModel, Needs] | None] = ContextVar("package", default=None)
@@ -31,6 +33,8 @@ def apply() -> None:
     register_device_op_overrides("npu", NewNPUDeviceOpOverrides())
     wrapt.wrap_function_wrapper(codecache.AotCodeCompiler, "compile", _compile_package)
     wrapt.wrap_function_wrapper(cpp_builder, "get_cpp_torch_device_options", _build_against_core)
+    for folder in (ConstantFolder, UniformValueConstantFolder):
+        wrapt.wrap_function_wrapper(folder, "_deduce_value", _unless_written)
 
 
 @contextlib.contextmanager
@@ -101,3 +105,15 @@ def _build_against_core(original: Callable[..., Any], _: None, args: Any, kwargs
             wrapped = engines.current().weight_allocator
             link_flags = [*link_flags, *(f"Wl,--wrap={function}" for function in wrapped)]
     return macros, headers, flags, link_flags, folders, libraries, others
+
+
+def _unless_written(original: Callable[..., Any], folder: Any, args: Any, kwargs: Any) -> Any:
+    """Inductor would fold a buffer that the model writes, and each run would read its first value.
+
+    That befalls a buffer of one element, and any under `use_runtime_constant_folding`.
+    """
+    (node,), module = args, folder.module
+    written = node.op == "get_attr" and node.target in module.meta.get("mutated_named_buffers", ())
+    if written and (_under_way.get() or uses_npu(module)):
+        return folder.unknown_value
+    return original(*args, **kwargs)

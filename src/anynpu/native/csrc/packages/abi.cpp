@@ -84,16 +84,9 @@ ANYNPU_API AOTIRuntimeError anynpu_package_constants(AnynpuPackage* package, boo
                                                      size_t* count) {
   return status_of([&] {
     TORCH_CHECK(entries && count, "The pointer for the constants or their count is null");
-    NamedTensors constants = package->package->extract(inactive);
-    auto lock = lock_patiently(package->loans_mutex);
-    auto& loan = package->loans[inactive];
-    loan.entries.clear();
-    for (auto& [name, value] : constants) {
-      at::Tensor& lent = loan.tensors[name] = std::move(value);
-      loan.entries.push_back({name, reinterpret_cast<AtenTensorHandle>(&lent)});
-    }
-    *entries = loan.entries.data();
-    *count = loan.entries.size();
+    auto lent = package->package->lend_constants(inactive);
+    *entries = lent.data();
+    *count = lent.size();
   });
 }
 

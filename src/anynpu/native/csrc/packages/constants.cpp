@@ -1,29 +1,32 @@
 #include "packages/constants.h"
 
-#include <ATen/EmptyTensor.h>
+#include <c10/core/InferenceMode.h>
+#include <c10/util/ScopeExit.h>
+#include <torch/csrc/inductor/aoti_torch/tensor_converter.h>
 
 #include "packages/twins.h"
 
 namespace anynpu::packages {
 namespace {
 
+using at::Tensor;
+
 Layout layout_of(const AnynpuConstant& constant) {
   size_t dims = constant.dims;
   return {c10::ScalarType(constant.dtype), {constant.sizes, dims}, {constant.strides, dims}};
 }
 
-// The container copies a whole storage, whatever part of it the tensor is.
-bool fills_its_storage(const at::Tensor& tensor) {
-  return tensor.storage().nbytes() ==
-         at::detail::computeStorageNbytes(tensor.sizes(), tensor.strides(), tensor.element_size());
+// The model's tensors over its weights do not own them. This one shares `memory`.
+Tensor owning(const Tensor& tensor, c10::Device device, std::shared_ptr<void> memory) {
+  const c10::Storage& storage = tensor.storage();
+  auto release = [](void* owner) { delete static_cast<std::shared_ptr<void>*>(owner); };
+  c10::DataPtr data(storage.data_ptr().get(), new auto(std::move(memory)), release, device);
+  return alias_over(tensor, c10::Storage({}, storage.nbytes(), std::move(data)));
 }
 
-at::Tensor on_npu(const at::Tensor& tensor, c10::DeviceIndex index, std::shared_ptr<void> owner) {
-  using Owners = std::pair<std::shared_ptr<void>, c10::Storage>;
-  const c10::Storage& storage = tensor.storage();
-  c10::DataPtr memory(storage.data_ptr().get(), new Owners(std::move(owner), storage),
-                      [](void* owners) { delete static_cast<Owners*>(owners); }, {kNpu, index});
-  return alias_over(tensor, c10::Storage({}, storage.nbytes(), std::move(memory)));
+// Runs on any stream will read what was written.
+void finish_writes(c10::DeviceIndex device) {
+  engine().synchronize(current_stream(device).engine_stream);
 }
 
 }  // namespace
@@ -34,77 +37,95 @@ void check_model_call(const char* message, const char* what) {
   TORCH_CHECK(false, "The package failed to ", what, ": ", cause.empty() ? message : cause);
 }
 
-Constants::Constants(const AnynpuModel& model, void* container, Placement where)
-    : model_(model), container_(container), where_(where), constants_(model.constant_count) {
+Constants::Constants(const AnynpuModel& model, std::shared_ptr<void> container,
+                     c10::DeviceIndex device)
+    : model_(model),
+      container_(std::move(container)),
+      device_(device),
+      constants_(model.constant_count),
+      active_(model.constant_count),
+      inactive_(model.constant_count) {
   for (size_t i = 0; i < constants_.size(); ++i) {
-    model.describe_constant(container, i, &constants_[i]);
-    if (constants_[i].place == kAnynpuNone) continue;
-    indices_.emplace(constants_[i].fqn, i);
-    indices_[constants_[i].name] = i;
+    model.describe_constant(container_.get(), i, &constants_[i]);
+    size_t first = indices_.emplace(constants_[i].fqn, i).first->second;
+    indices_.emplace(constants_[i].name, first);
   }
-  inactive_.has_value.resize(constants_.size());
-  note_loaded();
+  load(nullptr);
 }
 
-void Constants::note_loaded() {
-  std::vector<AtenTensorHandle> lent(constants_.size());
-  check_model_call(model_.lend_constants(container_, false, lent.data()), "list its constants");
-  active_ = {{lent.begin(), lent.end()}};
-  note_change();
+// Whether the constant has a value of its own that is not folded from others.
+bool Constants::is_given(size_t index) const {
+  return constants_[index].place != kAnynpuNone && indices_.at(constants_[index].fqn) == index;
 }
 
-void Constants::note_change() {
-  // The container copies on the engine's default stream, and may return before that is done.
-  engine().synchronize(engine().default_stream(where_.device));
-  bool folds = model_.traits & kAnynpuFoldsConstants;
-  can_run_ = !first_missing(active_) && (active_.is_folded || !folds);
+c10::Device Constants::device_of(const AnynpuConstant& constant) const {
+  return constant.place == kAnynpuOnHost ? c10::Device(c10::kCPU) : c10::Device(kNpu, device_);
 }
 
 const AnynpuConstant* Constants::first_missing(const Buffer& buffer) const {
   for (size_t i = 0; i < constants_.size(); ++i) {
-    if (constants_[i].place != kAnynpuNone && !buffer.has_value[i]) return &constants_[i];
+    if (is_given(i) && !buffer.values[i].defined()) return &constants_[i];
   }
   return nullptr;
 }
 
-size_t Constants::index_of(std::string_view name) const {
-  auto found = indices_.find(name);
-  TORCH_CHECK(found != indices_.end(), "The package has no constant '", name, "'");
-  return found->second;
-}
-
-Tensors Constants::engine_values(bool inactive) const {
-  std::vector<AtenTensorHandle> lent(constants_.size());
-  check_model_call(model_.lend_constants(container_, inactive, lent.data()), "list its constants");
-  Tensors values(lent.size());
-  for (size_t i = 0; i < lent.size(); ++i) {
-    bool has_value = (inactive ? inactive_ : active_).has_value[i];
-    if (has_value) values[i] = *reinterpret_cast<at::Tensor*>(lent[i]);
+void Constants::bind(const Buffer& buffer) {
+  can_run_ = false;
+  bound_.resize(constants_.size());
+  std::vector<AtenTensorHandle> handles(bound_.size());
+  for (size_t i = 0; i < bound_.size(); ++i) {
+    bound_[i] = Crossing().read(buffer.values[indices_.at(constants_[i].fqn)]);
+    if (bound_[i].defined()) handles[i] = reinterpret_cast<AtenTensorHandle>(&bound_[i]);
   }
-  return values;
+  check_model_call(model_.bind_constants(container_.get(), handles.data()), "take its constants");
+  can_run_ =
+      !first_missing(buffer) && (buffer.is_folded || !(model_.traits & kAnynpuFoldsConstants));
 }
 
-NamedTensors Constants::extract(bool inactive, std::shared_ptr<void> owner) const {
-  Tensors values = engine_values(inactive);
-  NamedTensors named;
-  for (size_t i = 0; i < values.size(); ++i) {
-    if (!values[i].defined()) continue;
-    named.emplace_back(constants_[i].fqn, constants_[i].place == kAnynpuOnNpu
-                                              ? on_npu(values[i], where_.npu, owner)
-                                              : values[i].clone());
+void Constants::load(const uint8_t* blob) {
+  auto rebound = c10::make_scope_exit([this] { bind(active_); });
+  std::vector<AtenTensorHandle> handles(constants_.size());
+  void* weights = nullptr;
+  check_model_call(model_.load_weights(container_.get(), blob, handles.data(), &weights),
+                   "load its weights");
+  // The model copies on the engine's default stream, and may return before that is done.
+  engine().synchronize(default_stream(device_).engine_stream);
+  std::shared_ptr<void> memory(weights, [&model = model_, container = container_](void* weights) {
+    if (!is_in_bad_fork()) model.free_weights(container.get(), weights);
+  });
+
+  Buffer loaded(constants_.size());
+  for (size_t i = 0; i < handles.size(); ++i) {
+    if (!handles[i] || !is_given(i)) continue;
+    const Tensor& value = *reinterpret_cast<Tensor*>(handles[i]);
+    // Those of the host may be in other memory, which the next load frees.
+    loaded.values[i] = constants_[i].place == kAnynpuOnHost
+                           ? value.clone()
+                           : owning(value, {kNpu, device_}, memory);
   }
-  return named;
+  active_ = std::move(loaded);
 }
 
-void Constants::check_value(const AnynpuConstant& constant, const at::Tensor& value,
+c10::ArrayRef<AOTInductorConstantMapEntry> Constants::lend(bool inactive) {
+  Buffer& from = buffer(inactive);
+  from.lent.clear();
+  for (size_t i = 0; i < constants_.size(); ++i) {
+    if (!is_given(i) || !from.values[i].defined()) continue;
+    from.lent.push_back({constants_[i].fqn, reinterpret_cast<AtenTensorHandle>(&from.values[i])});
+  }
+  return from.lent;
+}
+
+void Constants::check_value(const AnynpuConstant& constant, const Tensor& value,
                             uint32_t options) const {
   std::string name = c10::str("The constant '", constant.fqn, "'");
+  TORCH_CHECK(constant.place != kAnynpuNone, name, " is folded from others, so it cannot be set");
   TORCH_CHECK(value.defined() && value.layout() == c10::kStrided && !value.is_nested(), name,
               " must be a dense tensor");
-  bool on_host = constant.place == kAnynpuOnHost;
-  c10::Device device = on_host ? c10::Device(c10::kCPU) : c10::Device(kNpu, where_.npu);
-  TORCH_CHECK(value.is_cpu() ? on_host || (options & kAnynpuFromHost) : value.device() == device,
-              name, " must be on ", device, ", but it is on ", value.device());
+  c10::Device device = device_of(constant);
+  TORCH_CHECK(
+      value.is_cpu() ? device.is_cpu() || (options & kAnynpuFromHost) : value.device() == device,
+      name, " must be on ", device, ", but it is on ", value.device());
   Layout layout = layout_of(constant);
   TORCH_CHECK(value.scalar_type() == layout.dtype && value.sizes() == layout.sizes, name,
               " must have dtype ", layout.dtype, " and shape ", layout.sizes, ", but it has ",
@@ -114,80 +135,79 @@ void Constants::check_value(const AnynpuConstant& constant, const at::Tensor& va
               value.strides());
 }
 
-void Constants::update(const NamedTensors& given, uint32_t options, const Stream& stream) {
-  bool inactive = options & kAnynpuInactive, user_managed = options & kAnynpuUserManaged;
-  Tensors values(constants_.size());
+void Constants::update(const NamedTensors& given, uint32_t options) {
+  bool inactive = options & kAnynpuInactive;
+  Tensors sources(constants_.size());
   for (const auto& [name, value] : given) {
-    size_t index = index_of(name);
-    check_value(constants_[index], value, options);
-    values[index] = Crossing().read(value);
+    auto found = indices_.find(name);
+    TORCH_CHECK(found != indices_.end(), "The package has no constant '", name, "'");
+    check_value(constants_[found->second], value, options);
+    sources[found->second] = value.variable_data();
   }
 
-  Tensors active = inactive ? engine_values(false) : Tensors();
-  std::vector<AOTInductorConstantMapEntry> entries;
-  for (size_t i = 0; i < values.size(); ++i) {
+  // All that can fail comes before the first write.
+  Buffer updated = buffer(inactive);
+  for (size_t i = 0; i < sources.size(); ++i) {
+    if (!is_given(i)) continue;
     const AnynpuConstant& constant = constants_[i];
-    at::Tensor& value = values[i];
-    if (constant.place == kAnynpuNone) continue;
+    bool is_named = sources[i].defined();
+    TORCH_CHECK(is_named || !constant.is_parameter || !(options & kAnynpuFullUpdate),
+                "Cannot find constants: the update lacks '", constant.fqn, "'");
     // As in PyTorch, the inactive buffer inherits all that is not a parameter.
-    bool inherited = !value.defined() && inactive && !constant.is_parameter;
-    if (inherited) value = active[i];
-    bool required = constant.is_parameter ? options & kAnynpuFullUpdate : inherited;
-    TORCH_CHECK(value.defined() || !required, "Cannot find constants: the update lacks '",
-                constant.fqn, "'");
-    if (!value.defined()) continue;
+    if (!is_named && inactive && !constant.is_parameter) sources[i] = active_.values[i];
+    if (!sources[i].defined()) continue;
 
-    Layout layout = layout_of(constant);
-    c10::Device device = constant.place == kAnynpuOnHost ? c10::kCPU : where_.device;
-    bool as_it_is = user_managed ? !inherited
-                                 : value.device().type() == device.type() && layout.suits(value) &&
-                                       fills_its_storage(value);
-    if (!as_it_is) value = layout.copy_of(value, device);
-    entries.push_back({constant.name, reinterpret_cast<AtenTensorHandle>(&value)});
+    if (is_named && (options & kAnynpuUserManaged)) {
+      updated.values[i] = std::exchange(sources[i], {});
+      updated.is_users[i] = true;
+    } else if (updated.is_users[i] || !updated.values[i].defined()) {
+      updated.values[i] = layout_of(constant).allocate(device_of(constant));
+      updated.is_users[i] = false;
+    }
   }
-
-  engine().synchronize(stream.engine_stream);
-  check_model_call(
-      model_.update(container_, entries.data(), entries.size(), inactive, user_managed),
-      "update its constants");
-  Buffer& updated = buffer(inactive);
-  for (size_t i = 0; i < values.size(); ++i) {
-    if (values[i].defined()) updated.has_value[i] = true;
+  for (size_t i = 0; i < sources.size(); ++i) {
+    c10::InferenceMode untracked;
+    if (sources[i].defined()) updated.values[i].copy_(sources[i]);
   }
+  finish_writes(device_);
   updated.is_folded = false;
-  note_change();
+  buffer(inactive) = std::move(updated);
+  if (!inactive) bind(active_);
 }
 
-void Constants::load_blob(const uint8_t* blob) {
-  const char* failure = model_.load_blob(container_, blob);
-  note_loaded();
-  check_model_call(failure, "load its weights");
-}
-
-void Constants::fold(bool inactive, const Stream& stream, AOTIProxyExecutorHandle proxy) {
-  const AnynpuConstant* missing = first_missing(buffer(inactive));
+void Constants::fold(bool inactive, AOTIProxyExecutorHandle proxy) {
+  Buffer& target = buffer(inactive);
+  const AnynpuConstant* missing = first_missing(target);
   TORCH_CHECK(!missing, "The package has no value for its constant '", missing->fqn,
               "'. Give it one with load_constants or update_constant_buffer.");
   if (!(model_.traits & kAnynpuFoldsConstants)) return;
-  void* native = engine().native_handle(stream.engine_stream);
-  check_model_call(model_.fold(container_, inactive, native, proxy), "fold its constants");
-  engine().synchronize(stream.engine_stream);  // runs on any stream will read the results
-  buffer(inactive).is_folded = true;
-  note_change();
+
+  auto rebound = c10::make_scope_exit([this] { bind(active_); });
+  bind(target);
+  std::vector<AtenTensorHandle> handles(constants_.size());
+  void* stream = engine().native_handle(current_stream(device_).engine_stream);
+  check_model_call(model_.fold(container_.get(), handles.data(), stream, proxy),
+                   "fold its constants");
+  Tensors folded =
+      torch::aot_inductor::alloc_tensors_by_stealing_from_handles(handles.data(), handles.size());
+  for (size_t i = 0; i < folded.size(); ++i) {
+    Tensor& value = target.values[i];
+    if (!folded[i].defined()) continue;
+    // A graph may hold the address, so it stays the same.
+    c10::InferenceMode untracked;
+    bool is_dense = folded[i].is_non_overlapping_and_dense();
+    value = value.defined() && is_dense ? value.copy_(folded[i]) : folded[i];
+  }
+  finish_writes(device_);
+  target.is_folded = true;
 }
 
 void Constants::swap() {
   const AnynpuConstant* missing = first_missing(inactive_);
   TORCH_CHECK(!missing, "The package cannot swap its constants: the inactive buffer lacks '",
               missing->fqn, "'");
-  check_model_call(model_.swap(container_), "swap its constants");
   std::swap(active_, inactive_);
-  note_change();
-}
-
-void Constants::free_inactive() {
-  check_model_call(model_.free_inactive(container_), "free its constants");
-  inactive_ = {std::vector<bool>(constants_.size())};
+  bind(active_);
 }
 
 }  // namespace anynpu::packages

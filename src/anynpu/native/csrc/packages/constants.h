@@ -1,5 +1,6 @@
-// The two buffers of a model's constants. PyTorch's container copies whatever it is given, and runs
-// with constants that it has never had, so this keeps account and checks.
+// The two buffers of a model's constants. PyTorch's container has such a pair, but it copies whole
+// storages unchecked, runs with constants that it has never had, and in some releases cannot update
+// a constant of the host. So the core keeps them, as ordinary tensors, and lends them to the model.
 #pragma once
 
 #include "packages/layouts.h"
@@ -8,41 +9,48 @@ namespace anynpu::packages {
 
 using NamedTensors = std::vector<std::pair<const char*, at::Tensor>>;
 
-// The caller has entered the stream that it passes, and keeps runs out of what it changes.
+// The caller is in a task of the current stream, and keeps runs out of what it changes.
 class Constants {
  public:
-  Constants(const AnynpuModel& model, void* container, Placement where);
+  Constants(const AnynpuModel& model, std::shared_ptr<void> container, c10::DeviceIndex device);
 
   bool can_run() const { return can_run_; }
   // Throws if a constant has no value.
-  void fold(bool inactive, const Stream& stream, AOTIProxyExecutorHandle proxy);
-  void update(const NamedTensors& values, uint32_t options, const Stream& stream);
-  void load_blob(const uint8_t* blob);
+  void fold(bool inactive, AOTIProxyExecutorHandle proxy);
+  void update(const NamedTensors& values, uint32_t options);
+  // A null blob stands for the weights in the library.
+  void load(const uint8_t* blob);
   void swap();
-  void free_inactive();
-  // By their original names. Those on npu keep `owner` alive.
-  NamedTensors extract(bool inactive, std::shared_ptr<void> owner) const;
+  void free_inactive() { inactive_ = Buffer(constants_.size()); }
+  // By their original names, until the next call of any method.
+  c10::ArrayRef<AOTInductorConstantMapEntry> lend(bool inactive);
 
  private:
   struct Buffer {
-    std::vector<bool> has_value;
+    explicit Buffer(size_t count) : values(count), is_users(count) {}
+
+    Tensors values;
+    std::vector<bool> is_users;
     bool is_folded = false;
+    std::vector<AOTInductorConstantMapEntry> lent;
   };
 
   Buffer& buffer(bool inactive) { return inactive ? inactive_ : active_; }
-  Tensors engine_values(bool inactive) const;
-  size_t index_of(std::string_view name) const;
+  bool is_given(size_t index) const;
+  c10::Device device_of(const AnynpuConstant& constant) const;
   const AnynpuConstant* first_missing(const Buffer& buffer) const;
   void check_value(const AnynpuConstant& constant, const at::Tensor& value, uint32_t options) const;
-  void note_loaded();
-  void note_change();
+  void bind(const Buffer& buffer);
 
   const AnynpuModel& model_;
-  void* const container_;
-  const Placement where_;
+  const std::shared_ptr<void> container_;
+  const c10::DeviceIndex device_;
   std::vector<AnynpuConstant> constants_;
+  // From either name. A weight may be several constants, which share the value of the first.
   std::unordered_map<std::string_view, size_t> indices_;
   Buffer active_, inactive_;
+  // What the model's handles point to.
+  Tensors bound_;
   std::atomic<bool> can_run_ = false;
 };
 

@@ -60,12 +60,7 @@ c10::DeviceIndex parse_device(const std::string& device) {
 
 Package::Package(const AnynpuModel& model, AnynpuPackage* handle, c10::DeviceIndex device,
                  size_t runners, const char* kernel_folder)
-    : model_(model),
-      device_(device),
-      kept_{library_of(model)},
-      container_(nullptr, model.destroy),
-      turns_(runners),
-      blank_task_(blank_task(model, device)) {
+    : model_(model), device_(device), turns_(runners), blank_task_(blank_task(model, device)) {
   // No work has to come first, and the default stream is never part of a capture.
   Stream& stream = default_stream(device);
   InTask inside(stream);
@@ -74,15 +69,14 @@ Package::Package(const AnynpuModel& model, AnynpuPackage* handle, c10::DeviceInd
   void* made = nullptr;
   check_model_call(
       model.create(handle, device, runners, engine_device.c_str(), kernel_folder, &made), "load");
-  container_.reset(made);
-  constants_.emplace(model, made, stream.where);
+  container_.reset(made, [&model, library = library_of(model)](void* container) {
+    if (!is_in_bad_fork()) model.destroy(container);
+  });
+  constants_.emplace(model, container_, device);
 }
 
 Package::~Package() {
-  if (is_in_bad_fork()) {
-    container_.release();
-    return;
-  }
+  if (is_in_bad_fork()) return;
   try {
     for (Stream* stream : streams_to_wait_for()) engine().synchronize(stream->engine_stream);
   } catch (const std::exception& error) {
@@ -140,8 +134,8 @@ Tensors Package::execute(Tensors inputs, AOTIProxyExecutorHandle proxy) {
   };
   while (!turns_.with_one(try_to_run)) {
     // Folding must happen now, not at each replay.
-    change_now(stream.capture() ? default_stream(device_) : stream, true, [&](const Stream& on) {
-      if (!constants_->can_run()) constants_->fold(false, on, proxy);
+    change_now(stream.capture() ? default_stream(device_) : stream, true, [&] {
+      if (!constants_->can_run()) constants_->fold(false, proxy);
     });
   }
   return torch::aot_inductor::alloc_tensors_by_stealing_from_handles(outputs.data(),
@@ -163,39 +157,38 @@ void Package::change_now(Stream& stream, bool affects_runs, const Change& change
   InTask inside(stream);
   TaskScope scope(stream);
   std::lock_guard lock(constants_mutex_);
-  if (!affects_runs) return change(stream);
+  if (!affects_runs) return change();
   turns_.with_all([&] {
     engine().synchronize(stream.engine_stream);
     for (Stream* other : streams_to_wait_for()) engine().synchronize(other->engine_stream);
-    change(stream);
+    change();
   });
 }
 
 void Package::update(const NamedTensors& values, uint32_t options) {
-  change_constants(!(options & kAnynpuInactive),
-                   [&](const Stream& stream) { constants_->update(values, options, stream); });
+  change_constants(!(options & kAnynpuInactive), [&] { constants_->update(values, options); });
 }
 
 void Package::load_blob(const uint8_t* blob) {
-  change_constants(true, [&](const Stream&) { constants_->load_blob(blob); });
+  change_constants(true, [&] { constants_->load(blob); });
 }
 
-// Even for the inactive buffer it borrows one of the container's models, and does not say which.
+// Even for the inactive buffer, it must bind the model to what it folds.
 void Package::fold(bool inactive, AOTIProxyExecutorHandle proxy) {
-  change_constants(true, [&](const Stream& stream) { constants_->fold(inactive, stream, proxy); });
+  change_constants(true, [&] { constants_->fold(inactive, proxy); });
 }
 
 void Package::swap() {
-  change_constants(true, [&](const Stream&) { constants_->swap(); });
+  change_constants(true, [&] { constants_->swap(); });
 }
 
 void Package::free_inactive() {
-  change_constants(false, [&](const Stream&) { constants_->free_inactive(); });
+  change_constants(false, [&] { constants_->free_inactive(); });
 }
 
-NamedTensors Package::extract(bool inactive) {
+c10::ArrayRef<AOTInductorConstantMapEntry> Package::lend_constants(bool inactive) {
   auto lock = lock_patiently(constants_mutex_);
-  return constants_->extract(inactive, shared_from_this());
+  return constants_->lend(inactive);
 }
 
 }  // namespace anynpu::packages

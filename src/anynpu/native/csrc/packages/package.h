@@ -1,8 +1,6 @@
 // A loaded model. See Note [Packages].
 #pragma once
 
-#include <map>
-
 #include "packages/constants.h"
 #include "packages/turns.h"
 
@@ -21,8 +19,8 @@ class Package : public std::enable_shared_from_this<Package> {
 
   void* container() const { return container_.get(); }
   size_t output_count() const { return model_.output_count; }
-  // For what its runs use and others would free.
-  void keep_alive(std::shared_ptr<void> object) { kept_.push_back(std::move(object)); }
+  // Its runs call operators through that, also after the runner has gone.
+  void adopt_proxy(std::shared_ptr<void> proxy) { proxy_ = std::move(proxy); }
 
   Tensors run(Tensors inputs, AOTIProxyExecutorHandle proxy);
 
@@ -34,10 +32,10 @@ class Package : public std::enable_shared_from_this<Package> {
   void swap();
   void free_inactive();
 
-  NamedTensors extract(bool inactive);
+  c10::ArrayRef<AOTInductorConstantMapEntry> lend_constants(bool inactive);
 
  private:
-  using Change = std::function<void(const Stream&)>;
+  using Change = std::function<void()>;
 
   Tensors execute(Tensors inputs, AOTIProxyExecutorHandle proxy);
   void change_constants(bool affects_runs, const Change& change);
@@ -47,8 +45,8 @@ class Package : public std::enable_shared_from_this<Package> {
 
   const AnynpuModel& model_;
   const c10::DeviceIndex device_;
-  std::vector<std::shared_ptr<void>> kept_;
-  std::unique_ptr<void, void (*)(void*)> container_;
+  std::shared_ptr<void> container_;  // which keeps the library loaded
+  std::shared_ptr<void> proxy_;
   std::optional<Constants> constants_;
   std::mutex constants_mutex_;  // taken before `turns_`
   Turns turns_;
@@ -62,13 +60,5 @@ class Package : public std::enable_shared_from_this<Package> {
 
 // What the entry points hold.
 struct AnynpuPackage {
-  struct Loan {
-    std::map<std::string, at::Tensor> tensors;
-    std::vector<AOTInductorConstantMapEntry> entries;
-  };
-
   std::shared_ptr<anynpu::packages::Package> package;
-  // The extracted constants of the active and inactive buffers. They keep `package` alive.
-  Loan loans[2];
-  std::mutex loans_mutex;
 };

@@ -142,7 +142,7 @@ AOTIModelContainerRunnerNpu::~AOTIModelContainerRunnerNpu() {
   Explanations::remove(container_handle_);
   auto* model = reinterpret_cast<decltype(&AnynpuGetModel)>(model_so_->sym("AnynpuGetModel"))();
   model->package_of(container_handle_)
-      ->package->keep_alive(std::move(this->*anynpu::packages::proxy_member()));
+      ->package->adopt_proxy(std::move(this->*anynpu::packages::proxy_member()));
 }
 
 std::vector<at::Tensor> AOTIModelContainerRunnerNpu::run_with_npu_stream(

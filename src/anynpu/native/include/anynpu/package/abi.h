@@ -75,14 +75,17 @@ struct AnynpuModel {
                      AtenTensorHandle* outputs, void* stream, AOTIProxyExecutorHandle proxy);
 
   void (*describe_constant)(void* container, size_t index, AnynpuConstant* constant);
-  // Lends the constants of a buffer, in their order. Leaves the slot of one that it lacks.
-  const char* (*lend_constants)(void* container, bool inactive, AtenTensorHandle* constants);
-  const char* (*update)(void* container, const AOTInductorConstantMapEntry* entries, size_t count,
-                        bool inactive, bool user_managed);
-  const char* (*load_blob)(void* container, const uint8_t* blob);
-  const char* (*fold)(void* container, bool inactive, void* stream, AOTIProxyExecutorHandle proxy);
-  const char* (*swap)(void* container);
-  const char* (*free_inactive)(void* container);
+  // Each `constants` has a slot for every constant, which is null if it has no value.
+  // Lends the weights from a blob, or if that is null and only once, those in the library. Their
+  // `memory` lasts until it is freed, which any thread may do at any time.
+  const char* (*load_weights)(void* container, const uint8_t* blob, AtenTensorHandle* constants,
+                              void** memory);
+  void (*free_weights)(void* container, void* memory);
+  // Every runner borrows these until the next call.
+  const char* (*bind_constants)(void* container, const AtenTensorHandle* constants);
+  // Gives the constants that are folded from the bound ones.
+  const char* (*fold)(void* container, AtenTensorHandle* constants, void* stream,
+                      AOTIProxyExecutorHandle proxy);
 };
 
 // The one function that a package exports beside PyTorch's.
@@ -111,7 +114,7 @@ ANYNPU_PACKAGE_API AOTIRuntimeError anynpu_package_run(AnynpuPackage* package,
                                                        AtenTensorHandle* outputs,
                                                        size_t output_count,
                                                        AOTIProxyExecutorHandle proxy);
-// Lends the constants by their original names, for as long as the package exists.
+// Lends the constants by their original names, until they are next asked for or changed.
 ANYNPU_PACKAGE_API AOTIRuntimeError
 anynpu_package_constants(AnynpuPackage* package, bool inactive,
                          const AOTInductorConstantMapEntry** entries, size_t* count);

@@ -84,52 +84,58 @@ void describe_constant(void* handle, size_t index, AnynpuConstant* constant) {
                model.constant_stride(index)};
 }
 
-const char* lend_constants(void* handle, bool inactive, AtenTensorHandle* constants) {
+const char* load_weights(void* handle, const uint8_t* blob, AtenTensorHandle* constants,
+                         void** memory) {
+#ifndef USE_MMAP_EXTERNAL
+  if (blob) return "it was not compiled to have its weights in a blob";
+#endif
   return message_of([&] {
     Container& container = Container::at(handle);
-    auto by_fqn = container.extract_constants_map(inactive);
-    for (size_t index = 0; index < container.num_constants(); ++index) {
-      auto found = by_fqn.find(container.constant_original_fqn(index));
-      if (found != by_fqn.end()) constants[index] = found->second;
+    aoti::AOTInductorModel& model = container.model();
+    std::shared_ptr<aoti::ConstantMap> loaded = model.*constants_member();
+    if (blob) {
+      loaded = std::make_shared<aoti::ConstantMap>();
+      model.update_constants_array(nullptr);
+      model.update_constants_map(loaded);
+      model.update_constants_from_blob(blob);
+      *memory = new RAIIDataPtr(model.release_constant_blob());
+    } else {
+      // The container holds that memory, and frees it only as its inactive buffer.
+      container.swap_constant_buffer();
+      *memory = nullptr;
+    }
+    for (size_t index = 0; index < kConstantPlaces.size(); ++index) {
+      auto found = loaded->find(model.constant_name(index));
+      if (found != loaded->end()) constants[index] = found->second;
     }
   });
 }
 
-const char* update(void* handle, const AOTInductorConstantMapEntry* entries, size_t count,
-                   bool inactive, bool user_managed) {
+void free_weights(void* handle, void* memory) {
+  if (!memory) Container::at(handle).free_inactive_constant_buffer();
+  delete static_cast<RAIIDataPtr*>(memory);
+}
+
+const char* bind_constants(void* handle, const AtenTensorHandle* constants) {
   return message_of([&] {
-    std::unordered_map<std::string, AtenTensorHandle> constants;
-    for (size_t i = 0; i < count; ++i) constants.emplace(entries[i].name, entries[i].handle);
-    Container::at(handle).update_constant_buffer(constants, inactive, false, user_managed);
+    auto bound = std::make_shared<std::vector<aoti::ConstantHandle>>(kConstantPlaces.size());
+    for (size_t index = 0; index < bound->size(); ++index) {
+      if (constants[index]) (*bound)[index] = aoti::ConstantHandle(constants[index]);
+    }
+    for (auto& model : Container::at(handle).*models_member()) model->update_constants_array(bound);
   });
 }
 
-const char* load_blob(void* handle, const uint8_t* blob) {
-#ifdef USE_MMAP_EXTERNAL
+const char* fold(void* handle, AtenTensorHandle* constants, void* stream,
+                 AOTIProxyExecutorHandle proxy) {
   return message_of([&] {
-    Container& container = Container::at(handle);
-    // Loading frees the last blob, and would keep the tensors that point into it.
-    (container.model().*constants_member())->clear();
-    container.update_constants_from_blob(blob);
+    aoti::AOTInductorModel& model = Container::at(handle).model();
+    auto folded = model.run_const_fold(static_cast<aoti::DeviceStreamType>(stream), proxy);
+    for (size_t index = 0; index < kConstantPlaces.size(); ++index) {
+      auto found = folded.find(model.constant_name(index));
+      if (found != folded.end()) constants[index] = found->second;
+    }
   });
-#else
-  return "it was not compiled with aot_inductor.package_constants_on_disk_format='binary_blob'";
-#endif
-}
-
-const char* fold(void* handle, bool inactive, void* stream, AOTIProxyExecutorHandle proxy) {
-  return message_of([&] {
-    Container::at(handle).run_const_fold(inactive, static_cast<aoti::DeviceStreamType>(stream),
-                                         proxy);
-  });
-}
-
-const char* swap(void* handle) {
-  return message_of([&] { Container::at(handle).swap_constant_buffer(); });
-}
-
-const char* free_inactive(void* handle) {
-  return message_of([&] { Container::at(handle).free_inactive_constant_buffer(); });
 }
 
 }  // namespace
@@ -153,12 +159,10 @@ const AnynpuModel* AnynpuGetModel() {
       &anynpu_package::package_of,
       &anynpu_package::run,
       &anynpu_package::describe_constant,
-      &anynpu_package::lend_constants,
-      &anynpu_package::update,
-      &anynpu_package::load_blob,
+      &anynpu_package::load_weights,
+      &anynpu_package::free_weights,
+      &anynpu_package::bind_constants,
       &anynpu_package::fold,
-      &anynpu_package::swap,
-      &anynpu_package::free_inactive,
   };
   return &model;
 }

@@ -1,0 +1,112 @@
+"""The models that the tests package. Each has many features, since each costs a compilation."""
+
+import threading
+
+import torch
+import transformers
+from torch import nn
+
+import torch_npu
+
+# What `probe` saw at each call, and what it does next.
+sightings = []
+hook = threading.local()
+
+
+@torch.library.custom_op("packages::probe", mutates_args=(), device_types="npu")
+def probe(x: torch.Tensor, device: torch.device) -> torch.Tensor:
+    sightings.append((x.device, device, torch.npu.current_stream()))
+    getattr(hook, "call", lambda: None)()
+    return x + 1
+
+
+@probe.register_fake
+def _(x, device):
+    return torch.empty_like(x)
+
+
+@torch.library.custom_op("packages::accumulate", mutates_args=("total",), device_types="npu")
+def accumulate(total: torch.Tensor, parts: list[torch.Tensor], scale: torch.Tensor | None) -> None:
+    assert {part.device for part in parts} == {total.device} and scale is None
+    total += sum(part.sum() for part in parts)
+
+
+class Layer(nn.Module):
+    """All on npu: dynamic shapes, a weight to fold, autocast, custom operators, random numbers."""
+
+    def __init__(self, seed=0):
+        super().__init__()
+        generator = torch.Generator().manual_seed(seed)
+        self.weight = nn.Parameter(torch.randn(8, 4, generator=generator))
+        self.bias = nn.Parameter(torch.randn(4, generator=generator))
+        self.register_buffer("calls", torch.zeros(1))
+
+    def forward(self, x, pairs, total):
+        self.calls += 1
+        y = probe(x @ self.weight.tanh() + self.bias, x.device)
+        accumulate(total, [y, pairs], None)
+        with torch.autocast("npu", torch.bfloat16):
+            narrow = x @ self.weight
+        return y, narrow, self.calls.clone(), torch.rand(3, device=x.device), None
+
+    @staticmethod
+    def inputs(rows=5, device="npu"):
+        return [
+            torch.randn(rows, 8, device=device),
+            torch.randn(2 * rows + 1, device=device),
+            torch.zeros(2, device=device),
+        ]
+
+    @staticmethod
+    def dynamic_shapes():
+        rows = torch.export.Dim("rows", max=64)
+        return {0: rows}, {0: 2 * rows + 1}, None
+
+
+class Mixed(nn.Module):
+    """Parts on the CPU, torch_npu's operators, and a shape that depends on data."""
+
+    def __init__(self):
+        super().__init__()
+        generator = torch.Generator().manual_seed(0)
+        self.on_npu = nn.Parameter(torch.randn(16, generator=generator).to("npu"))
+        self.on_host = nn.Parameter(torch.randn(16, generator=generator))
+
+    def forward(self, query, shift):
+        shifted = (shift * self.on_host).cos()
+        query = query * self.on_npu + shifted.to(query.device)
+        half = query.half()
+        inferred, _ = torch_npu.npu_fused_infer_attention_score(
+            half, half, half, num_heads=2, input_layout="BNSD", scale=0.25
+        )
+        trained = torch_npu.npu_fusion_attention(query, query, query, 2, "BNSD", scale=0.25)[0]
+        return inferred, trained, shifted, (query > 0).nonzero(), query.sum().cpu()
+
+    @staticmethod
+    def inputs():
+        return [torch.randn(1, 2, 4, 16, device="npu"), torch.randn(16)]
+
+
+class Affine(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.scale = nn.Parameter(torch.full((16,), 2.0))
+
+    def forward(self, x):
+        return probe(x * self.scale, x.device)
+
+
+def llama():
+    config = transformers.LlamaConfig(
+        vocab_size=96,
+        hidden_size=32,
+        intermediate_size=48,
+        num_hidden_layers=1,
+        num_attention_heads=2,
+        num_key_value_heads=1,
+        initializer_range=0.3,
+        tie_word_embeddings=True,
+    )
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(0)
+        return transformers.LlamaForCausalLM(config).eval()
