@@ -23,6 +23,7 @@ from anynpu.compiler.packages import source
 from anynpu.compiler.packages.overrides import NewNPUDeviceOpOverrides
 from anynpu.compiler.packages.traced import TracedModel, attributes
 from anynpu.compiler.retarget import Needs, retarget, uses_npu
+from anynpu.compiler.user_kernels.packages import through_twins
 from anynpu.native import core
 
 _under_way: ContextVar[tuple[TracedModel, Needs] | None] = ContextVar("package", default=None)
@@ -73,6 +74,7 @@ def _compile_package(original: Callable[..., Any], _: Any, args: Any, kwargs: An
         return original(*args, **kwargs)
     traced, needs = package
     graph, wrapper, kernels, calls = args
+    calls, needs = through_twins(calls, needs)
     wrapper = source.with_npu_entry_points(wrapper, graph, traced, needs)
     calls = calls and source.calling_core_twins(calls, needs)
     files = original(graph, wrapper, kernels, calls, **kwargs)

@@ -1,8 +1,10 @@
 """Launches a kernel on engine tensors."""
 
+import contextlib
 import functools
 import inspect
-from collections.abc import Callable, Sequence
+import operator
+from collections.abc import Callable
 from typing import Any
 
 from triton import JITFunction
@@ -37,9 +39,9 @@ def _compile_and_launch(kernel: JITFunction, grid: Grid, arguments: dict[str, An
 
 
 def checked_grid(kernel: str, grid: Any) -> Grid:
-    if isinstance(grid, Sequence) and 1 <= len(grid) <= 3:
-        sizes = tuple(size.__index__() if hasattr(size, "__index__") else -1 for size in grid)
-        if min(sizes) >= 0:
+    with contextlib.suppress(TypeError):
+        sizes = tuple(map(operator.index, grid))
+        if 1 <= len(sizes) <= 3 and min(sizes) >= 0:
             return sizes
     raise ValueError(
         f"The grid of the Triton kernel {kernel} must be one to three integers, none of them "

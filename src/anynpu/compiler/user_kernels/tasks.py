@@ -1,6 +1,7 @@
 """Puts a kernel's launch on its stream, as one task."""
 
 import copy
+import functools
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -14,45 +15,58 @@ from anynpu.native import core
 _Rebuild = Callable[[Iterator[Any]], Any]
 
 
-def tensors_in(arguments: Iterable[Any]) -> Iterator[Tensor]:
+# Sorting out an argument is quickest by its exact type.
+_SCALARS = frozenset({int, float, bool, str, type(None)})
+
+
+def tensors_in(arguments: Iterable[Any]) -> list[Tensor]:
+    tensors = []
     for argument in arguments:
+        if type(argument) in _SCALARS:
+            continue
         if isinstance(argument, Tensor):
-            yield argument
+            tensors.append(argument)
         elif isinstance(argument, tuple):
-            yield from tensors_in(argument)
+            tensors += tensors_in(argument)
         elif isinstance(argument, (TensorWrapper, TensorDescriptor)):
-            yield from tensors_in([argument.base])
+            tensors += tensors_in([argument.base])
+    return tensors
 
 
 def npu_of(kernel: str, arguments: Iterable[Any]) -> int | None:
     """The index of the npu that all the tensors are on. None if no tensor is on any."""
     devices = {tensor.device for tensor in tensors_in(arguments)}
-    if not any(device.type == "npu" for device in devices):
+    if len(devices) == 1:
+        return _npu_index(*devices)
+    if all(_npu_index(device) is None for device in devices):
         return None
-    if len(devices) > 1:
-        raise ValueError(
-            f"The Triton kernel {kernel} takes tensors of one npu, but got tensors on "
-            f"{' and '.join(sorted(map(str, devices)))}."
-        )
-    return devices.pop().index
+    raise ValueError(
+        f"The Triton kernel {kernel} takes tensors of one npu, but got tensors on "
+        f"{' and '.join(sorted(map(str, devices)))}."
+    )
 
 
 def submit(kernel: str, device: int, run: Callable[..., Any], arguments: dict[str, Any]) -> Any:
     """`run` gets the arguments with engine tensors. Returns its result, or None if it must wait."""
+    # The closure holds no tensor, since a graph keeps its tasks for longer than their memory.
+    scalars, rebuilds, result = dict(arguments), {}, None
     leaves: list[Any] = []
-    rebuilds = {name: _take_apart(value, leaves) for name, value in arguments.items()}
-    result = None
+    for name, value in arguments.items():
+        if type(value) not in _SCALARS:
+            scalars[name], rebuilds[name] = None, _take_apart(value, leaves)
 
     def run_on_engine(values: list[Any]) -> list[Any]:
         nonlocal result
         remaining = iter(values)
-        result = run({name: rebuild(remaining) for name, rebuild in rebuilds.items()})
+        result = run(scalars | {name: rebuild(remaining) for name, rebuild in rebuilds.items()})
         return []
 
     # A signature does not say which pointers are written through.
-    writes = range(sum(isinstance(leaf, Tensor) for leaf in leaves))
-    task = core.Task(run_on_engine, device, writes, (), lambda _: [], name=f"triton::{kernel}")
-    task.submit(leaves)
+    writes = tuple(range(len(tensors_in(leaves))))
+    name = f"triton::{kernel}"
+    core.Task(
+        run_on_engine, device, writes, (), _no_outputs, core.Randomness.NONE, name, False
+    ).submit(leaves)
     return result
 
 
@@ -61,8 +75,16 @@ def is_engine_capturing() -> bool:
     return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
 
 
+@functools.cache
+def _npu_index(device: torch.device) -> int | None:
+    return device.index if device.type == "npu" else None
+
+
+def _no_outputs(_: list[Any]) -> list[Any]:
+    return []
+
+
 def _take_apart(argument: Any, leaves: list[Any]) -> _Rebuild:
-    """The result holds no tensor, since a graph keeps its tasks for longer than their memory."""
     if isinstance(argument, tuple):
         parts = [_take_apart(part, leaves) for part in argument]
         make = getattr(type(argument), "_make", tuple)

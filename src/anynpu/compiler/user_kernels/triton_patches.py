@@ -57,7 +57,7 @@ def _run(kernel: JITFunction, /, *args: Any, grid: Any, warmup: bool, **kwargs: 
 
 def _by_name(kernel: JITFunction, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
     named = dict(zip(kernel.arg_names, args, strict=False), **kwargs)
-    if len(named) == len(args) + len(kwargs) and all(name in named for name in kernel.arg_names):
+    if len(named) == len(args) + len(kwargs) and all(map(named.__contains__, kernel.arg_names)):
         return named
     own = {name: value for name, value in kwargs.items() if name in kernel.arg_names}
     try:
