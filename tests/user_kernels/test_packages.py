@@ -62,16 +62,14 @@ def test_a_package_with_kernels_is_captured(package):
     assert_close(result, expected(x, y))
 
 
-def test_a_new_process_needs_none_of_the_users_code(package, run_python, tmp_path):
+def test_a_new_process_needs_none_of_the_users_code(package, run_python):
     run_python(
         f"""
         import torch, torch_npu
         x = torch.randn(40, device="npu:1")
         result = torch._inductor.aoti_load_package({package!r}, device_index=1)(x, -x)
         torch.testing.assert_close(result, (x.sin() - 2 * x).relu())
-        """,
-        TORCHINDUCTOR_CACHE_DIR=tmp_path / "inductor",
-        TRITON_CACHE_DIR=tmp_path / "triton",
+        """
     )
 
 
