@@ -4,9 +4,9 @@ import zipfile
 
 import pytest
 import torch
+from packages.test_deployment import generate  # noqa: F401
 from torch.testing import assert_close
 
-import anynpu
 from torch_npu import npu
 
 from . import kernels
@@ -34,6 +34,7 @@ def write(path, dynamic, **settings):
     size = {0: torch.export.Dim("size", max=4096)} if dynamic else None
     # Only Dynamo sees a launch that is not wrapped in an operator.
     exported = torch.export.export(Model(), inputs(100), dynamic_shapes=(size, size), strict=True)
+    settings["aot_inductor.precompile_headers"] = False  # no other package would reuse them
     return torch._inductor.aoti_compile_and_package(
         exported, package_path=str(path), inductor_configs=settings
     )
@@ -73,10 +74,19 @@ def test_a_new_process_needs_none_of_the_users_code(package, run_python):
     )
 
 
-def test_only_interpreted_kernels_need_python(package):
+@pytest.mark.only_on("cpu", reason="on cuda the kernels are built in")
+def test_interpreted_kernels_say_that_they_need_python(package, generate):  # noqa: F811
+    done = generate(package, 1, 0)
+    assert done.returncode == 1
+    assert "anynpu::launch_triton" in done.stderr and "the package needs Python" in done.stderr
+
+
+@pytest.mark.only_on("cuda", reason="on cpu the kernels are interpreted")
+def test_compiled_kernels_are_built_in(package):
     with zipfile.ZipFile(package) as files:
-        texts = [files.read(name) for name in files.namelist() if name.endswith(".json")]
-    assert any(b"launch_triton" in text for text in texts) == (anynpu.engine_name() == "cpu")
+        texts = [files.read(name) for name in files.namelist() if name.endswith((".json", ".cpp"))]
+    assert any(b"accumulate" in text for text in texts)
+    assert not any(b"launch_triton" in text for text in texts)
 
 
 @pytest.mark.only_on("cuda", reason="on cpu nothing is tuned before a package runs")
