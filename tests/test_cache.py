@@ -183,6 +183,23 @@ def test_a_bad_tensor_is_named(position, spoil, message):
         torch.ops.npu._npu_reshape_and_cache(*call)
 
 
+@pytest.mark.parametrize("mode", WRITERS)
+def test_a_cache_whose_blocks_share_memory_is_refused(mode):
+    call = make_call(mode, [0, 7])
+    call[3] = call[3][:1].expand_as(call[3])
+    with pytest.raises(RuntimeError, match="value_cache must not repeat its elements"):
+        WRITERS[mode](*call)
+
+
+@pytest.mark.parametrize("position", [2, 3])
+def test_autograd_notices_that_a_saved_cache_was_written(position):
+    call = make_call("Norm", [0, 7])
+    loss = (torch.ones_like(call[position], requires_grad=True) * call[position]).sum()
+    WRITERS["Norm"](*call)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
 def test_a_bad_mode_or_an_unimplemented_argument_is_named():
     call, scatter = make_call("Norm", [0, 1]), torch.ops.npu.npu_scatter_pa_kv_cache
     with pytest.raises(RuntimeError, match=r"'PA_NZ', key_cache must have .* Use 'Norm'"):

@@ -333,6 +333,56 @@ def test_unsuitable_out(spoil, message):
     assert [each.shape for each in out] == shapes and all((each == 7).all() for each in out)
 
 
+@pytest.mark.parametrize("name", ["key", "atten_mask", "out[0]", "out[1]", "workspace"])
+def test_one_meta_tensor_among_real_ones(name):
+    """PyTorch gives such a call to the fake kernel, which computes nothing."""
+    call = call_of(replace(PADDED, mode=3))
+    given = call.on_npu() | dict(zip(["out[0]", "out[1]"], call.run(), strict=True))
+    given[name] = given.get(name, ones(1)).to("meta")
+    out = [given.pop("out[0]"), given.pop("out[1]")]
+    message = pattern(call.operator.__name__, f"query is on npu:0 and {name} is on meta")
+    with pytest.raises(RuntimeError, match=message):
+        call.operator.out(**given, out=out)
+    if name in call.arguments:
+        with pytest.raises(RuntimeError, match=message):
+            call.operator(**given)
+
+
+def test_one_meta_tensor_in_the_other_operators():
+    query = ones(2, 1, 8).npu()
+    with pytest.raises(RuntimeError, match="value is on meta"):
+        torch_npu.npu_incre_flash_attention(query, query, query.to("meta"))
+    call = call_of(replace(DECODE, layout="BSND", pool=3))
+    given = call.paged_attention_arguments(torch.tensor([20, 7]))
+    with pytest.raises(RuntimeError, match="key_cache is on meta"):
+        torch_npu._npu_paged_attention(**given | {"key_cache": given["key_cache"].to("meta")})
+
+
+@pytest.mark.parametrize(
+    ("start", "layout", "name"),
+    [(0, "BNSD_BSND", "query"), (1, "BNSD", "query"), (3, "BNSD", "key"), (6, "BNSD", "value")],
+)
+def test_out_that_overwrites_what_is_still_to_be_read(start, layout, name):
+    memory = torch.randn(8, 4, 4, 16, device="npu")
+    before = memory.clone()
+    with pytest.raises(RuntimeError, match=rf"out\[0\] must not share memory with {name}\b"):
+        torch_npu.npu_fused_infer_attention_score.out(
+            *(memory[:2], memory[4:6], memory[6:]),
+            num_heads=4,
+            input_layout=layout,
+            out=[memory[start : start + 2], memory.new_empty(1)],
+        )
+    assert torch.equal(memory, before)
+
+
+def test_out_of_paged_attention_inside_a_cache():
+    call = call_of(replace(DECODE, layout="BSND", pool=3))
+    given = call.paged_attention_arguments(torch.tensor([20, 7]))
+    given["out"] = given["value_cache"][1, :4].view(2, 4, 32)
+    with pytest.raises(RuntimeError, match="out must not share memory with value_cache"):
+        torch_npu._npu_paged_attention(**given)
+
+
 def integers(*shape):
     return ones(*shape, dtype=torch.int8)
 

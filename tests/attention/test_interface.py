@@ -145,6 +145,30 @@ def test_second_output_is_untouched_without_the_flag(v2, device):
     assert second.tolist() == out[1].tolist() == [7]
 
 
+@pytest.mark.usefixtures("reference_only")
+@pytest.mark.parametrize(("layout", "rows"), [("BSND", 5), ("BSND_BNSD", 1)])
+def test_out_may_replace_a_query_that_lies_between_the_keys(layout, rows):
+    operator = torch_npu.npu_fused_infer_attention_score
+    inputs = torch.randn(2, rows, 3, 4, 16, device="npu").unbind(2)
+    wanted, lse = operator(*inputs, num_heads=4, input_layout=layout)
+    out = inputs[0].view(wanted.shape)
+    operator.out(*inputs, num_heads=4, input_layout=layout, out=[out, lse])
+    assert torch.equal(out, wanted)
+
+
+@pytest.mark.parametrize("written", ["out", "lse", "out of paged attention"])
+def test_autograd_notices_that_a_saved_tensor_was_overwritten(written):
+    call = Call.ragged(replace(DECODE, lse=written == "lse"))
+    paged = call.paged_attention_arguments(torch.tensor(call.key_lengths))
+    out = call.run()
+    saved = {"out": out[0], "lse": out[1]}.get(written, paged["out"])
+    loss = (torch.ones_like(saved, requires_grad=True) * saved).sum()
+    call.operator.out(**call.on_npu(), out=out)
+    torch_npu._npu_paged_attention(**paged)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
 @either_version
 def test_workspace_is_taken_back(v2):
     call = Call.ragged(replace(SMALL, v2=v2))

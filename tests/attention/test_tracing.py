@@ -110,6 +110,24 @@ def test_unsuitable_out_is_refused():
         compiled(step)(torch.empty(6, 1, 8, 64, device="npu"))
 
 
+def test_lengths_in_a_tensor_break_the_graph_but_the_kernel_is_not_compiled():
+    call = Call.ragged(DECODE)
+    keywords, lengths = call.on_npu(), torch.tensor(call.key_lengths)
+    del keywords["actual_seq_lengths_kv"]
+    operator, frames = call.operator, []
+
+    def step(lengths):
+        return operator(**keywords, actual_seq_lengths_kv=lengths)
+
+    def backend(graph, _):
+        frames.extend(node.stack_trace or "" for node in graph.graph.nodes)
+        return graph
+
+    call.check(*torch.compile(step, backend=backend)(lengths))
+    assert not [each for each in frames if "anynpu/ops/" in each]
+    call.check(*compiled(lambda lengths: step(lengths.tolist()))(lengths))
+
+
 def test_companions():
     call = Call.ragged(DECODE)
     keywords = call.on_npu()

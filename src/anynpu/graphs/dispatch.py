@@ -7,11 +7,11 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
-from torch._C._dynamo import eval_frame
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from anynpu.device import devices, streams
+from anynpu.device.dynamo import never_compile
 from anynpu.graphs import groups
 from anynpu.graphs.handlers.npugraph_handler import Handler, handler_of, updatable_arguments
 from anynpu.graphs.records import (
@@ -172,7 +172,4 @@ def _is_custom_composite(func: torch._ops.OpOverload) -> bool:
 
 
 # PyTorch leaves the mode while it is called, and Dynamo would take that as its cue to compile it.
-eval_frame.set_code_exec_strategy(
-    GraphDispatchMode.__torch_dispatch__.__code__,
-    eval_frame._FrameExecStrategy(eval_frame._FrameAction.SKIP, eval_frame._FrameAction.SKIP),
-)
+never_compile(GraphDispatchMode.__torch_dispatch__)

@@ -39,6 +39,12 @@ class Checks:
                     f"and {name} is on {device}"
                 )
 
+    def writable(self, name: str, tensor: Tensor) -> None:
+        steps = tensor.stride()
+        repeats = 0 in steps and any(tensor.size(i) > 1 for i, n in enumerate(steps) if not n)
+        if repeats and tensor.numel():
+            self.fail(f"{name} must not repeat its elements, but has strides {steps}")
+
     def same_float_dtype(self, **tensors: Tensor) -> None:
         dtypes = {tensor.dtype for tensor in tensors.values()}
         if len(dtypes) > 1 or dtypes.isdisjoint(FLOATS):

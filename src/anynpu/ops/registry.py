@@ -11,6 +11,7 @@ from typing import Any, ParamSpec, TypeVar
 import torch
 
 from anynpu import engines
+from anynpu.device.dynamo import never_compile
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
@@ -51,6 +52,7 @@ def engine_kernel(
         def declare() -> None:
             name = function.__name__
             library = _define("anynpu", function, tags)
+            never_compile(function)
             library.impl(name, function, engines.current().name.upper())
             library.impl(name, meta, "Meta")
             if backward:
@@ -70,13 +72,15 @@ def device_operator(
     """Makes a function of npu tensors the kernel of an operator of `torch.ops.npu`.
 
     Compilers and graph handlers see the operator whole. It has no backward pass. The kernel and
-    `fake` get only the keywords that differ from the schema's defaults.
+    `fake` get only the keywords that differ from the schema's defaults. One meta tensor among
+    real ones is enough to send a call to `fake`, so that must check devices too.
     """
 
     def decorate(function: Callable[_P, _R]) -> Callable[_P, _R]:
         def declare() -> None:
             library, name = _library("npu"), schema.partition("(")[0]
             library.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
+            never_compile(function)
             library.impl(name, function, "CompositeExplicitAutograd")
             library.impl(name, fake, "Meta")
 

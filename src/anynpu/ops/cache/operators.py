@@ -9,6 +9,7 @@ from collections.abc import Callable
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import increment_version
 
 from anynpu.ops.cache.launch import write_cache
 from anynpu.ops.checks import Checks
@@ -66,6 +67,7 @@ def _pool(
         check.fail(f"{name}_cache must have {name}'s dtype, {rows.dtype}, but has {cache.dtype}")
     if rows.dtype == torch.complex128:
         check.unimplemented(f"a {name} of {rows.dtype}")
+    check.writable(f"{name}_cache", cache)
     _, heads, size = rows.shape
     if not in_runs:
         if cache.dim() != 4 or cache.shape[2:] != (heads, size):
@@ -92,6 +94,7 @@ def _declare(schema: str, checked: Callable[..., Write]) -> None:
     @device_operator(schema, fake=fake)
     def write(*tensors: Tensor, **keywords: object) -> None:
         write_cache(name, *checked(*tensors, **keywords))
+        increment_version(tensors[2:4])
 
 
 _declare(f"_npu_reshape_and_cache({_TENSORS}, Tensor slot_indices) -> ()", _reshape_and_cache)

@@ -85,9 +85,33 @@ def _check_result(
             f"{name} must be {dtype} of shape {shape} on {given.query.device}, but is "
             f"{tensor.dtype} of shape {tuple(tensor.shape)} on {tensor.device}"
         )
-    steps = tensor.stride()
-    if 0 in steps and tensor.numel() and any(shape[i] > 1 for i, n in enumerate(steps) if not n):
-        given.fail(f"{name} must not repeat its elements, but has strides {steps}")
+    given.dialect.check.writable(name, tensor)
+
+
+def check_unshared(given: Arguments, call: Attention, name: str, out: Tensor) -> None:
+    """Of the caller's own `out`. Kernels write some rows while they still read others.
+
+    As in PyTorch, tensors with gaps pass unless they start together: they may interleave.
+    """
+    start = out.data_ptr()
+    for role in ("query", "key", "value", "query_rope", "key_rope"):
+        other: Tensor | None = getattr(given, role)
+        if other is None or not -other.nbytes < other.data_ptr() - start < out.nbytes:
+            continue
+        is_dense = other.is_contiguous() or getattr(call, role).is_contiguous()
+        overlaps = other.data_ptr() == start or (is_dense and out.is_contiguous())
+        if overlaps and not (role == "query" and _has_same_rows(call.out, call.query)):
+            given.fail(
+                f"{name} must not share memory with {role}. It may only replace query, each row "
+                "in its own place"
+            )
+
+
+def _has_same_rows(out: Tensor, query: Tensor) -> bool:
+    return out.data_ptr() == query.data_ptr() and all(
+        size == 1 or out.stride(axis) * out.itemsize == query.stride(axis) * query.itemsize
+        for axis, size in enumerate(out.shape[:3])
+    )
 
 
 def _keys_and_values(given: Arguments, shapes: Shapes) -> tuple[Tensor, Tensor]:

@@ -6,9 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._subclasses.functional_tensor import FunctionalTensorMode
+from torch.autograd.graph import increment_version
 
 from anynpu.ops.attention.inference.arguments import INCREMENTAL, PROMPT, V1, V2, Arguments, Dialect
-from anynpu.ops.attention.inference.contract import describe
+from anynpu.ops.attention.inference.contract import check_unshared, describe
 from anynpu.ops.attention.inference.launch import launch
 from anynpu.ops.attention.inference.shapes import empty_results, shapes_of
 from anynpu.ops.registry import device_operator, on_registration
@@ -24,21 +25,29 @@ def workspace_like(query: Tensor, *_: Any, **__: Any) -> Tensor:
     return query.new_empty(_WORKSPACE_ELEMENTS)
 
 
-def _attend(
-    dialect: Dialect, inputs: Sequence[Tensor], keywords: dict[str, Any], out: Sequence[Tensor] = ()
-) -> Results:
+def _read(dialect: Dialect, inputs: Sequence[Tensor], keywords: dict[str, Any]) -> Arguments:
     query, key, value = inputs
     tensors = {name: each for name, each in keywords.items() if isinstance(each, Tensor)}
     dialect.check.on_one_npu(query=query, key=key, value=value, **tensors)
-    given = dialect.read(query, key, value, keywords)
+    return dialect.read(query, key, value, keywords)
+
+
+def _attend(
+    dialect: Dialect, inputs: Sequence[Tensor], keywords: dict[str, Any], out: Sequence[Tensor] = ()
+) -> Results:
+    given = _read(dialect, inputs, keywords)
     shapes = shapes_of(given)
     if dialect is INCREMENTAL and not shapes.decodes:
         given.fail(
             f"query must have one row for each sequence, in a padded input_layout, but has shape "
-            f"{tuple(query.shape)} with {given.input_layout!r}"
+            f"{tuple(given.query.shape)} with {given.input_layout!r}"
         )
     result, lse = out or empty_results(given, shapes)
-    launch(describe(given, shapes, result, lse))
+    call = describe(given, shapes, result, lse)
+    if out:
+        check_unshared(given, call, "out[0]", result)
+    launch(call)
+    increment_version(out if given.softmax_lse_flag else out[:1])
     return result, lse
 
 
@@ -55,8 +64,16 @@ def checked_pair(dialect: Dialect, out: Sequence[Tensor]) -> Results:
 def _declare_fused(dialect: Dialect, lse_flag: str, shaping_keywords: str) -> None:
     name, arguments = dialect.operator, f"{_INPUTS}, *, {dialect.declare()}"
 
-    def fake(query: Tensor, key: Tensor, value: Tensor, **keywords: Any) -> Results:
-        return _allocate(dialect.read(query, key, value, keywords))
+    def fake(*inputs: Tensor, **keywords: Any) -> Results:
+        return _allocate(_read(dialect, inputs, keywords))
+
+    def fake_out(
+        *inputs: Tensor, out: Sequence[Tensor], workspace: Tensor | None = None, **keywords: Any
+    ) -> Results:
+        given, (result, lse) = _read(dialect, inputs, keywords), checked_pair(dialect, out)
+        results = {"out[0]": result, "out[1]": lse if lse.is_meta else None}
+        dialect.check.on_one_npu(query=given.query, workspace=workspace, **results)
+        return result, lse
 
     @device_operator(f"{name}({arguments}) -> (Tensor, Tensor)", fake=fake)
     def attend(*inputs: Tensor, **keywords: Any) -> Results:
@@ -64,7 +81,7 @@ def _declare_fused(dialect: Dialect, lse_flag: str, shaping_keywords: str) -> No
 
     @device_operator(
         f"{name}.out({arguments}, Tensor? workspace=None, Tensor(a!)[] out) -> (Tensor, Tensor)",
-        fake=lambda *_, out, **__: checked_pair(dialect, out),
+        fake=fake_out,
     )
     def attend_out(*inputs: Tensor, out: Sequence[Tensor], **keywords: Any) -> Results:
         keywords.pop("workspace", None)
@@ -96,7 +113,7 @@ def _declare_fused(dialect: Dialect, lse_flag: str, shaping_keywords: str) -> No
     )
 
     def infer_output(query: Tensor, value: Tensor, **keywords: Any) -> Results:
-        return fake(query, value, value, **keywords)
+        return _allocate(dialect.read(query, value, value, keywords))
 
     device_operator(
         f"_{name}_infer_output(Tensor query, Tensor value, *, "
@@ -106,8 +123,8 @@ def _declare_fused(dialect: Dialect, lse_flag: str, shaping_keywords: str) -> No
 
 
 def _declare_older(dialect: Dialect) -> None:
-    def fake(query: Tensor, key: Tensor, value: Tensor, **keywords: Any) -> Tensor:
-        return _allocate(dialect.read(query, key, value, keywords))[0]
+    def fake(*inputs: Tensor, **keywords: Any) -> Tensor:
+        return _allocate(_read(dialect, inputs, keywords))[0]
 
     @device_operator(f"{dialect.operator}({_INPUTS}, *, {dialect.declare()}) -> Tensor", fake=fake)
     def attend(*inputs: Tensor, **keywords: Any) -> Tensor:

@@ -1,10 +1,13 @@
 """`_npu_paged_attention`: one query for each sequence, against (blocks, P, G, D) pools."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
+from torch.autograd.graph import increment_version
 
 from anynpu.ops.attention.inference.arguments import Arguments, Dialect
-from anynpu.ops.attention.inference.contract import describe
+from anynpu.ops.attention.inference.contract import check_unshared, describe
 from anynpu.ops.attention.inference.launch import launch
 from anynpu.ops.attention.inference.operators import workspace_like
 from anynpu.ops.attention.inference.shapes import shapes_of
@@ -26,9 +29,22 @@ _ARGUMENTS = (
 )
 
 
+def _check_devices(*arguments: Any, workspace: Tensor | None = None) -> None:
+    query, key_cache, value_cache, *_, block_table, context_lens, out = arguments
+    _PAGED.check.on_one_npu(
+        query=query,
+        key_cache=key_cache,
+        value_cache=value_cache,
+        block_table=block_table,
+        context_lens=None if context_lens.is_cpu else context_lens,
+        out=out,
+        workspace=workspace,
+    )
+
+
 @device_operator(
     f"_npu_paged_attention({_ARGUMENTS}, Tensor(a!) out, *, Tensor? workspace=None) -> ()",
-    fake=lambda *_, **__: None,
+    fake=_check_devices,
 )
 def _paged_attention(
     query: Tensor,
@@ -46,7 +62,7 @@ def _paged_attention(
     check = _PAGED.check
     on_device = None if context_lens.is_cpu else context_lens
     pools = {"key_cache": key_cache, "value_cache": value_cache}
-    check.on_one_npu(query=query, **pools, block_table=block_table, context_lens=on_device, out=out)
+    _check_devices(query, key_cache, value_cache, block_table, context_lens, out)
     check.same_float_dtype(query=query, **pools, out=out)
     if query.dim() != 3 or query.size(1) != num_heads:
         check.fail(
@@ -89,7 +105,10 @@ def _paged_attention(
         block_size=key_cache.size(1),
     )
     lengths = None if on_device is None else on_device[:batch]
-    launch(describe(given, shapes_of(given), out.unsqueeze(1), out, lengths))
+    call = describe(given, shapes_of(given), out.unsqueeze(1), out, lengths)
+    check_unshared(given, call, "out", out)
+    launch(call)
+    increment_version(out)
 
 
 device_operator(
