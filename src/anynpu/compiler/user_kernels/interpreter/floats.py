@@ -1,6 +1,7 @@
 """bfloat16 and float8, which NumPy lacks. The interpreter keeps their bits in unsigned integers,
 and would do integer arithmetic on those. Here they are widened to float32, and rounded back."""
 
+import ctypes
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -73,16 +74,17 @@ class NarrowFloats(interpreter.InterpreterBuilder):
     def create_atomic_rmw(
         self, operation: Any, ptr: TensorHandle, val: TensorHandle, mask: TensorHandle, *rest: Any
     ) -> TensorHandle:
-        if not _is_narrow(val) or operation != ir.ATOMIC_OP.FADD:
+        if val.dtype.scalar != tl.bfloat16 or operation != ir.ATOMIC_OP.FADD:
             return super().create_atomic_rmw(operation, ptr, val, mask, *rest)
         before = np.zeros_like(val.data)
         # One at a time, since addresses may repeat.
         for index in map(tuple, np.argwhere(mask.data)):
-            address = TensorHandle(np.array([ptr.data[index]]), ptr.dtype)
-            addend = TensorHandle(np.array([val.data[index]]), val.dtype)
-            old = self.create_load(address, None, None, False)
-            self.create_store(address, self.create_fadd(old, addend), None, None)
-            before[index] = old.data[0]
+            cell = ctypes.c_uint16.from_address(int(ptr.data[index]))
+            before[index] = cell.value
+            terms = [
+                TensorHandle(np.array([bits[index]]), val.dtype) for bits in (before, val.data)
+            ]
+            cell.value = self.create_fadd(*terms).data.item()
         return TensorHandle(before, val.dtype.scalar)
 
 
