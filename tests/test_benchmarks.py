@@ -173,8 +173,9 @@ def benchmark(*arguments):
 
 
 def test_a_quick_run_writes_a_table_json_and_plots(tmp_path):
-    # The two rows left out are slow, and add nothing to their groups' other rows.
-    done = benchmark("--quick", "--skip=compiled/train", "--skip=memory/decode", "--out", tmp_path)
+    # The rows left out are slow. Two add nothing to their groups, and packages compile for minutes.
+    skipped = ("compiled/train", "memory/decode", "packages/")
+    done = benchmark("--quick", *(f"--skip={name}" for name in skipped), "--out", tmp_path)
     assert done.returncode == 0, done.stdout + done.stderr
     engine = anynpu.engine_name()
     run = json.loads((tmp_path / f"{engine}.json").read_text())

@@ -11,11 +11,23 @@ from benchmarks.workloads import (
     graphs,
     kernels,
     memory,
+    packages,
     startup,
     user_kernels,
 )
 
-GROUPS = (eager, kernels, compiled, graphs, attention, user_kernels, demo, memory, startup)
+GROUPS = (
+    eager,
+    kernels,
+    compiled,
+    graphs,
+    attention,
+    user_kernels,
+    packages,
+    demo,
+    memory,
+    startup,
+)
 
 
 def rows(context: Context) -> Iterator[Row]:
