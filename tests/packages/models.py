@@ -40,10 +40,15 @@ class Layer(nn.Module):
         self.weight = nn.Parameter(torch.randn(8, 4, generator=generator))
         self.bias = nn.Parameter(torch.randn(4, generator=generator))
         self.register_buffer("calls", torch.zeros(1))
+        # Generated code would call both of these `inner_shift`.
+        self.inner = nn.Module()
+        self.inner.register_buffer("shift", torch.arange(4.0))
+        self.register_buffer("inner_shift", torch.arange(4.0).flip(0))
 
     def forward(self, x, pairs, total):
         self.calls += 1
-        y = probe(x @ self.weight.tanh() + self.bias, x.device)
+        folded = self.bias * self.inner.shift - self.inner_shift
+        y = probe(x @ self.weight.tanh() + folded, x.device) + x @ self.weight
         accumulate(total, [y, pairs], None)
         with torch.autocast("npu", torch.bfloat16):
             narrow = x @ self.weight
@@ -80,7 +85,8 @@ class Mixed(nn.Module):
             half, half, half, num_heads=2, input_layout="BNSD", scale=0.25
         )
         trained = torch_npu.npu_fusion_attention(query, query, query, 2, "BNSD", scale=0.25)[0]
-        return inferred, trained, shifted, (query > 0).nonzero(), query.sum().cpu()
+        product = query[0, 0, :1] @ self.on_npu[:, None]
+        return inferred, trained, shifted, (query > 0).nonzero(), product.cpu()
 
     @staticmethod
     def inputs():

@@ -92,6 +92,12 @@ def test_cpu_parts_torch_npu_operators_and_a_shape_from_data(mixed):
         model(inputs[0], inputs[1].to("npu"))
 
 
+@pytest.mark.only_on("cpu", reason="Inductor fuses tiny products only for a CPU")
+def test_a_tiny_product_is_fused_as_on_the_plain_engine(mixed, layer):
+    assert "mm_out(" in layer.file("*wrapper.cpp").read_text()
+    assert "mm_out(" not in mixed.file("*wrapper.cpp").read_text()
+
+
 def test_inputs_may_have_any_strides(layer):
     x, pairs, _ = Layer.inputs()
     totals = torch.zeros(2, 2, device="npu")

@@ -19,7 +19,7 @@ from torch.fx import GraphModule
 
 from anynpu import engines
 from anynpu.compiler import fakes
-from anynpu.compiler.packages import source
+from anynpu.compiler.packages import small_products, source
 from anynpu.compiler.packages.overrides import NewNPUDeviceOpOverrides
 from anynpu.compiler.packages.traced import TracedModel, attributes
 from anynpu.compiler.retarget import Needs, retarget, uses_npu
@@ -51,6 +51,7 @@ def building_package(module: GraphModule) -> Iterator[None]:
     _move_weights(module)
     token = _under_way.set((traced, retarget(module)))
     try:
+        small_products.decompose(module)
         with V.set_real_inputs(fakes.to_engine(list(V.real_inputs))):
             yield
     finally:

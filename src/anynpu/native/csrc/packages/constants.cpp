@@ -16,6 +16,10 @@ Layout layout_of(const AnynpuConstant& constant) {
   return {c10::ScalarType(constant.dtype), {constant.sizes, dims}, {constant.strides, dims}};
 }
 
+bool is_folded(const AnynpuConstant& constant) {
+  return constant.place == kAnynpuNone;
+}
+
 // The model's tensors over its weights do not own them. This one shares `memory`.
 Tensor owning(const Tensor& tensor, c10::Device device, std::shared_ptr<void> memory) {
   const c10::Storage& storage = tensor.storage();
@@ -47,15 +51,10 @@ Constants::Constants(const AnynpuModel& model, std::shared_ptr<void> container,
       inactive_(model.constant_count) {
   for (size_t i = 0; i < constants_.size(); ++i) {
     model.describe_constant(container_.get(), i, &constants_[i]);
-    size_t first = indices_.emplace(constants_[i].fqn, i).first->second;
-    indices_.emplace(constants_[i].name, first);
+    indices_[constants_[i].name] = i;
+    indices_.emplace(constants_[i].fqn, i);
   }
   load(nullptr);
-}
-
-// Whether the constant has a value of its own that is not folded from others.
-bool Constants::is_given(size_t index) const {
-  return constants_[index].place != kAnynpuNone && indices_.at(constants_[index].fqn) == index;
 }
 
 c10::Device Constants::device_of(const AnynpuConstant& constant) const {
@@ -64,7 +63,7 @@ c10::Device Constants::device_of(const AnynpuConstant& constant) const {
 
 const AnynpuConstant* Constants::first_missing(const Buffer& buffer) const {
   for (size_t i = 0; i < constants_.size(); ++i) {
-    if (is_given(i) && !buffer.values[i].defined()) return &constants_[i];
+    if (!is_folded(constants_[i]) && !buffer.values[i].defined()) return &constants_[i];
   }
   return nullptr;
 }
@@ -74,7 +73,7 @@ void Constants::bind(const Buffer& buffer) {
   bound_.resize(constants_.size());
   std::vector<AtenTensorHandle> handles(bound_.size());
   for (size_t i = 0; i < bound_.size(); ++i) {
-    bound_[i] = Crossing().read(buffer.values[indices_.at(constants_[i].fqn)]);
+    bound_[i] = Crossing().read(buffer.values[i]);
     if (bound_[i].defined()) handles[i] = reinterpret_cast<AtenTensorHandle>(&bound_[i]);
   }
   check_model_call(model_.bind_constants(container_.get(), handles.data()), "take its constants");
@@ -96,7 +95,7 @@ void Constants::load(const uint8_t* blob) {
 
   Buffer loaded(constants_.size());
   for (size_t i = 0; i < handles.size(); ++i) {
-    if (!handles[i] || !is_given(i)) continue;
+    if (!handles[i] || is_folded(constants_[i])) continue;
     const Tensor& value = *reinterpret_cast<Tensor*>(handles[i]);
     // Those of the host may be in other memory, which the next load frees.
     loaded.values[i] = constants_[i].place == kAnynpuOnHost
@@ -110,7 +109,7 @@ c10::ArrayRef<AOTInductorConstantMapEntry> Constants::lend(bool inactive) {
   Buffer& from = buffer(inactive);
   from.lent.clear();
   for (size_t i = 0; i < constants_.size(); ++i) {
-    if (!is_given(i) || !from.values[i].defined()) continue;
+    if (is_folded(constants_[i]) || !from.values[i].defined()) continue;
     from.lent.push_back({constants_[i].fqn, reinterpret_cast<AtenTensorHandle>(&from.values[i])});
   }
   return from.lent;
@@ -119,7 +118,7 @@ c10::ArrayRef<AOTInductorConstantMapEntry> Constants::lend(bool inactive) {
 void Constants::check_value(const AnynpuConstant& constant, const Tensor& value,
                             uint32_t options) const {
   std::string name = c10::str("The constant '", constant.fqn, "'");
-  TORCH_CHECK(constant.place != kAnynpuNone, name, " is folded from others, so it cannot be set");
+  TORCH_CHECK(!is_folded(constant), name, " is folded from others, so it cannot be set");
   TORCH_CHECK(value.defined() && value.layout() == c10::kStrided && !value.is_nested(), name,
               " must be a dense tensor");
   c10::Device device = device_of(constant);
@@ -148,7 +147,7 @@ void Constants::update(const NamedTensors& given, uint32_t options) {
   // All that can fail comes before the first write.
   Buffer updated = buffer(inactive);
   for (size_t i = 0; i < sources.size(); ++i) {
-    if (!is_given(i)) continue;
+    if (is_folded(constants_[i])) continue;
     const AnynpuConstant& constant = constants_[i];
     bool is_named = sources[i].defined();
     TORCH_CHECK(is_named || !constant.is_parameter || !(options & kAnynpuFullUpdate),
@@ -193,10 +192,11 @@ void Constants::fold(bool inactive, AOTIProxyExecutorHandle proxy) {
   for (size_t i = 0; i < folded.size(); ++i) {
     Tensor& value = target.values[i];
     if (!folded[i].defined()) continue;
-    // A graph may hold the address, so it stays the same.
+    // A graph may hold the address, so it stays the same if the memory is this value's alone.
     c10::InferenceMode untracked;
-    bool is_dense = folded[i].is_non_overlapping_and_dense();
-    value = value.defined() && is_dense ? value.copy_(folded[i]) : folded[i];
+    bool reusable =
+        value.defined() && value.is_non_overlapping_and_dense() && value.storage().unique();
+    value = reusable ? value.copy_(folded[i]) : folded[i];
   }
   finish_writes(device_);
   target.is_folded = true;

@@ -36,7 +36,6 @@ class Constants {
   };
 
   Buffer& buffer(bool inactive) { return inactive ? inactive_ : active_; }
-  bool is_given(size_t index) const;
   c10::Device device_of(const AnynpuConstant& constant) const;
   const AnynpuConstant* first_missing(const Buffer& buffer) const;
   void check_value(const AnynpuConstant& constant, const at::Tensor& value, uint32_t options) const;
@@ -46,7 +45,7 @@ class Constants {
   const std::shared_ptr<void> container_;
   const c10::DeviceIndex device_;
   std::vector<AnynpuConstant> constants_;
-  // From either name. A weight may be several constants, which share the value of the first.
+  // From a constant's name, or else its original one, which may not be unique.
   std::unordered_map<std::string_view, size_t> indices_;
   Buffer active_, inactive_;
   // What the model's handles point to.
