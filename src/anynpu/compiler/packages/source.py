@@ -32,13 +32,12 @@ def stamp() -> dict[str, str]:
 def with_npu_entry_points(
     wrapper: str, graph: GraphLowering, traced: TracedModel, needs: Needs
 ) -> str:
-    ours = re.findall(
-        r"AOTI_API AOTIRuntimeError (\w+)", (core.HEADERS / _ENTRY_POINTS).read_text()
-    )
-    theirs = re.compile(rf"^AOTIRuntimeError (?:{'|'.join(ours)})\(.*?^ *}}\n\n", re.M | re.S)
+    ours = (core.HEADERS / _ENTRY_POINTS).read_text()
+    for name in re.findall(r"AOTI_API AOTIRuntimeError (\w+)", ours):
+        wrapper = _without_definition(wrapper, name)
     names = get_device_op_overrides("npu")
     description = "\n".join(_description(graph, traced, needs))
-    return f"""{theirs.sub("", wrapper)}
+    return f"""{wrapper}
 #include <anynpu/package/abi.h>
 #include <torch_npu/csrc/inductor/aoti_runtime/utils_npu.h>
 
@@ -68,6 +67,17 @@ def calling_core_twins(calls: str, needs: Needs) -> str:
     for call in (each["node"] for each in parsed["nodes"]):
         call["target"] = names.get(call["target"], call["target"])
     return json.dumps(parsed)
+
+
+def _without_definition(code: str, function: str) -> str:
+    """Not every PyTorch has every entry point."""
+    before, _, rest = code.partition(f"\nAOTIRuntimeError {function}(")
+    depth = 0
+    for brace in re.finditer("[{}]", rest):
+        depth += 1 if brace[0] == "{" else -1
+        if depth == 0:
+            return before + rest[brace.end() :]
+    return code
 
 
 def _places(twin: Twin) -> str:
