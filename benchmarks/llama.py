@@ -103,7 +103,11 @@ class Llama(nn.Module):
 
     def new_cache(self, batch: int) -> list[LayerCache]:
         size = (batch, self.shape.kv_heads, self.shape.context, self.shape.head_size)
-        return [(self.cos.new_zeros(size), self.cos.new_zeros(size)) for _ in self.blocks]
+        cache = [(self.cos.new_zeros(size), self.cos.new_zeros(size)) for _ in self.blocks]
+        for keys, values in cache:  # or reduce-overhead would not capture writes to them
+            torch._dynamo.mark_static_address(keys)
+            torch._dynamo.mark_static_address(values)
+        return cache
 
     def forward(
         self, tokens: Tensor, positions: Tensor, cache: list[LayerCache] | None = None
