@@ -43,6 +43,7 @@ FORMS = {
     "heads of 576 and 512": replace(SERVING, heads=4, kv_heads=1, size=576, value_size=512),
     "negative scale": replace(SMALL, scale=-1.0),
     "zero scale": replace(SMALL, scale=0.0),
+    "scale that is zero in float32": replace(SMALL, scale=1e-60),
     "window": replace(SMALL, mode=4, window=(70, 0)),
     "window and sinks": replace(SERVING, mode=4, window=(127, 0), sinks=True, lse=True),
     "window ahead": replace(SMALL, mode=4, window=(-3, 20)),

@@ -19,8 +19,9 @@ from anynpu.ops.attention.inference.launch import submit_as_task
 
 _OLDEST_GENERATION = 8  # for bfloat16 products and asynchronous copies
 _LARGEST_HEAD = 1024
-# Offsets within a tile are 32-bit.
+# Offsets within a tile, a page and a head are 32-bit.
 _LARGEST_STRIDE_IN_A_TILE = 2**20
+_LARGEST_PAGE_SPAN = 2**29
 # Every program of a split launch reads all the items, in a vector of one of these sizes.
 _ITEM_VECTORS = (128, 1024)
 
@@ -33,10 +34,15 @@ def accepts(call: Attention) -> bool:
         return False
     for keys in (call.key, call.value, call.key_rope):
         if keys is not None:
-            (_, _, _, runs, run), (_, row, _, across, along) = keys.shape, keys.stride()
+            (_, rows, _, runs, run), (_, row, _, across, along) = keys.shape, keys.stride()
             is_wide = runs * run > _LARGEST_HEAD or not run
             if is_wide or max(row, along, across if runs > 1 else 0) > _LARGEST_STRIDE_IN_A_TILE:
                 return False
+            if call.block_table is not None and rows * row > _LARGEST_PAGE_SPAN:
+                return False
+    for heads in (call.query, call.query_rope, call.out, call.key_scale, call.value_scale):
+        if heads is not None and heads.stride(3) > _LARGEST_STRIDE_IN_A_TILE:
+            return False
     return call.out.size(3) == call.value.size(3) * call.value.size(4)
 
 

@@ -97,7 +97,7 @@ def tiles_for(call: Attention, form: Form, rows: int) -> list[Tile]:
         form,
         min(next_power_of_2(rows), _MOST_ROWS),
         call.key.element_size(),
-        is_plain and call.scale > 0,
+        is_plain and call.scale >= torch.finfo(torch.float32).tiny,
         rows > few_rows(form) and can_copy_in_bulk(call.key) and can_copy_in_bulk(call.value),
         gpu_at(call.out.get_device()),
     )
