@@ -17,7 +17,7 @@ from anynpu.native import core
 
 
 def pytest_addoption(parser):
-    parser.addoption("--long", action="store_true", help="run the graph tests at their full counts")
+    parser.addoption("--long", action="store_true", help="run the long tests, at their full counts")
 
 
 def pytest_report_header():

@@ -27,7 +27,6 @@ def install_metadata(folder, name, entry_points=""):
         ("ANYNPU_STALL_TIMEOUT", "inf"),
         ("TASK_QUEUE_ENABLE", "3"),
         ("TORCH_TRANSFER_TO_NPU", "yes"),
-        ("TORCH_TRANSFER_TO_NPU", "1"),
     ],
 )
 def test_a_bad_setting_is_named_with_its_value(name, value, monkeypatch):
@@ -42,7 +41,7 @@ def test_an_empty_setting_means_its_default(monkeypatch, tmp_path):
         monkeypatch.setenv(f"ANYNPU_{name}", "")
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     assert settings.engine_choice() == "auto"
-    assert settings.read() == settings.Settings(None, "Ascend910B3", 60, tmp_path / "anynpu")
+    assert settings.read() == settings.Settings(None, "Ascend910B3", 60, tmp_path / "anynpu", False)
 
 
 @pytest.mark.parametrize("version", ["2.9.1", "2.10.0+cpu", "2.15.0a0+git1234", "3.0.0"])

@@ -248,11 +248,11 @@ def test_with_comms_joins_two_ranks(run_python, tmp_path):
         class Case(TestCase):
             world_size, rank, file_name = 2, int(os.environ["RANK"]), "{tmp_path / "store"}"
 
-            @with_comms(backend="gloo")
+            @with_comms
             def test_sum(self):
-                total = torch.tensor(self.rank + 1)
+                total = torch.tensor(self.rank + 1, device=self.device_type)
                 dist.all_reduce(total)
-                print(total.item(), torch.empty(1, device=self.device_type).device)
+                print(total.item(), total.device)
 
         run_tests()
     """

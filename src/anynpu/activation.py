@@ -6,8 +6,8 @@ import sys
 
 import torch
 
-from anynpu import compiler, engines, graphs, npu, ops, settings, versions
-from anynpu.device import patches, properties
+from anynpu import compiler, distributed, engines, graphs, npu, ops, profiler, settings, versions
+from anynpu.device import patches, properties, sharing
 from anynpu.native import core
 
 # Users import these as `torch.npu.amp` or `torch_npu.npu.amp`, and patch them.
@@ -48,7 +48,12 @@ def activate() -> None:
     patches.apply()
     graphs.register()
     ops.register()
+    sharing.register()
+    distributed.register()
+    profiler.register()
     compiler.register()
+    if chosen.transfers_cuda:
+        importlib.import_module("anynpu.transfer").apply()
 
 
 def alias_npu_module(name: str) -> None:

@@ -28,7 +28,9 @@ from anynpu.device.devices import (
     set_device,
     synchronize,
 )
+from anynpu.device.markers import mstx
 from anynpu.device.memory import (
+    MemPool,
     OutOfMemoryError,
     empty_cache,
     get_per_process_memory_fraction,
@@ -41,6 +43,7 @@ from anynpu.device.memory import (
     memory_allocated,
     memory_cached,
     memory_reserved,
+    memory_snapshot,
     memory_stats,
     memory_stats_as_nested_dict,
     memory_summary,
@@ -49,6 +52,7 @@ from anynpu.device.memory import (
     reset_max_memory_cached,
     reset_peak_memory_stats,
     set_per_process_memory_fraction,
+    use_mem_pool,
 )
 from anynpu.device.options import config, is_jit_compile_false, set_compile_mode, set_option
 from anynpu.device.properties import (

@@ -34,6 +34,7 @@ class Settings:
     chip: str
     stall_timeout: float
     cache_dir: Path
+    transfers_cuda: bool
 
 
 def engine_choice() -> str:
@@ -42,16 +43,12 @@ def engine_choice() -> str:
 
 def read() -> Settings:
     _choice("TASK_QUEUE_ENABLE", ("0", "1", "2"), "1")
-    if _choice("TORCH_TRANSFER_TO_NPU", ("0", "1"), "0") == "1":
-        raise SettingError(
-            "TORCH_TRANSFER_TO_NPU=1: anynpu does not redirect cuda code to npu. Unset it, and "
-            "name npu in the program."
-        )
     return Settings(
         device_count=_positive("ANYNPU_DEVICE_COUNT", int, MAX_DEVICES),
         chip=_choice("ANYNPU_CHIP", CHIPS, "Ascend910B3"),
         stall_timeout=_positive("ANYNPU_STALL_TIMEOUT", float, _MAX_STALL_TIMEOUT) or 60,
         cache_dir=cache_dir(),
+        transfers_cuda=_choice("TORCH_TRANSFER_TO_NPU", ("0", "1"), "0") == "1",
     )
 
 

@@ -5,6 +5,7 @@
 import sys
 
 from anynpu.compiler.packages import runner as _aoti
+from anynpu.distributed import names as _distributed_c10d
 from anynpu.graphs.callbacks import launch_host_func as _launch_host_func
 from anynpu.graphs.callbacks import launch_host_func_pending as _launch_host_func_pending
 from anynpu.graphs.callbacks import subscribe_report as _subscribe_report
@@ -22,3 +23,4 @@ from anynpu.ops.attention.inference.handlers import (
 )
 
 sys.modules[f"{__name__}._aoti"] = _aoti
+sys.modules[f"{__name__}._distributed_c10d"] = _distributed_c10d

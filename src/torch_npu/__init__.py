@@ -4,7 +4,7 @@ import torch
 
 from anynpu import activation, npu, ops
 from anynpu.ops import npu_fusion_attention, print_npugraph_tensor, save_npugraph_tensor
-from torch_npu import _C, utils
+from torch_npu import _C, multiprocessing, optim, profiler, utils
 
 # torch_npu's versions follow PyTorch's.
 __version__ = torch.__version__.partition("+")[0]
@@ -30,7 +30,10 @@ globals().update({name: ops.packet(name) for name in _OPERATORS})
 __all__ = [
     *_OPERATORS,
     "_C",
+    "multiprocessing",
     "npu",
+    "optim",
+    "profiler",
     "npu_fusion_attention",
     "print_npugraph_tensor",
     "save_npugraph_tensor",

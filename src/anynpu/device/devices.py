@@ -10,6 +10,8 @@ from anynpu import engines
 from anynpu.native import core
 
 Device = torch.device | str | int | None
+# What `torch.npu` takes for its own. transfer_to_npu adds "cuda".
+TYPE_NAMES = {"npu"}
 
 
 def parse_index(device: Device) -> int:
@@ -19,7 +21,7 @@ def parse_index(device: Device) -> int:
     if not isinstance(device, str | torch.device):
         return operator.index(device)
     parsed = torch.device(device)
-    if parsed.type != "npu":
+    if parsed.type not in TYPE_NAMES:
         raise ValueError(f"Expected an npu device, but got {device}")
     # torch.device keeps its index in a signed byte, so that "npu:256" would become npu:0.
     if isinstance(device, str) and ":" in device:

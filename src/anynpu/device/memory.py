@@ -7,6 +7,7 @@ import torch
 from anynpu import engines
 from anynpu.device import devices
 from anynpu.device.devices import Device, index_of
+from anynpu.device.pools import MemPool, memory_snapshot, use_mem_pool  # noqa: F401
 from anynpu.native import core
 
 OutOfMemoryError = torch.OutOfMemoryError
@@ -24,7 +25,9 @@ def host_empty_cache() -> None:
 
 
 def ipc_collect() -> None:
-    """Does nothing: npu memory is never shared between processes, so none waits to be freed."""
+    """Frees shared memory that its receivers have let go of."""
+    if devices.is_initialized():
+        engines.current().collect_shared_memory()
 
 
 def memory_stats(device: Device = None) -> dict[str, int]:

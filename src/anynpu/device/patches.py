@@ -55,5 +55,6 @@ def _explain_cuda_backward(original: Callable[..., Any], _: None, args: Any, kwa
             "backward() cannot run on plain cuda tensors in this process: PyTorch has one "
             "accelerator per process, and importing torch_npu made that npu. (transformers and "
             "accelerate import it whenever it is installed.) Set ANYNPU_ENGINE=off to use cuda, or "
-            "move the model to npu, which runs on the same GPU."
+            "move the model to npu, which runs on the same GPU. TORCH_TRANSFER_TO_NPU=1 does that "
+            "with no change to the program (transfer_to_npu)."
         ) from error

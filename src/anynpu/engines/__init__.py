@@ -23,6 +23,7 @@ def choose(choice: str) -> Engine:
 def select(engine: Engine) -> None:
     global _selected
     _selected = engine
+    engine.register_kernels()
     recurrent.register(engine.run_recurrence)
 
 

@@ -1,7 +1,9 @@
 """What Python asks of an engine. native/csrc/engines/engine.h is the other half."""
 
 from abc import ABC, abstractmethod
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from typing import Any, Protocol
 
 import torch
 
@@ -17,6 +19,13 @@ class Hardware:
     l2_cache_size: int
 
 
+class PrivatePool(Protocol):
+    id: tuple[int, int]  # as in the engine's segments
+
+    def use(self) -> AbstractContextManager[None]:
+        """A context in which the calling thread allocates from the pool."""
+
+
 class Engine(ABC):
     """Every `index` is that of a logical npu device."""
 
@@ -29,6 +38,12 @@ class Engine(ABC):
     # The C functions with which an AOTInductor model allocates and frees its weights, when it is
     # built to use the caching allocator.
     weight_allocator: tuple[str, str]
+    # Under which PyTorch's profiler sees the engine's kernels.
+    profiler_activity: torch.profiler.ProfilerActivity
+
+    @abstractmethod
+    def register_kernels(self) -> None:
+        """Gives npu the kernels, written in Python, that the engine lacks."""
 
     @abstractmethod
     def hardware_count(self) -> int:
@@ -45,6 +60,14 @@ class Engine(ABC):
     def describe(self, index: int) -> Hardware: ...
 
     @abstractmethod
+    def gpus(self) -> list[str]:
+        """The unique id of the GPU under each logical device. Empty if they are on none."""
+
+    @abstractmethod
+    def fork_stream(self) -> AbstractContextManager[object]:
+        """A context in which another thread's kernels follow the current stream's work so far."""
+
+    @abstractmethod
     def utilization(self, index: int) -> int:
         """How busy the hardware has been lately, in percent."""
 
@@ -53,6 +76,16 @@ class Engine(ABC):
 
     @abstractmethod
     def set_memory_fraction(self, index: int, fraction: float) -> None: ...
+
+    @abstractmethod
+    def new_private_pool(self, index: int) -> PrivatePool: ...
+
+    @abstractmethod
+    def segments(self) -> list[dict[str, Any]]:
+        """The allocator's memory, in the form of `torch.cuda.memory_snapshot`."""
+
+    @abstractmethod
+    def collect_shared_memory(self) -> None: ...
 
     @abstractmethod
     def run_recurrence(self, call: Recurrence, input: torch.Tensor) -> Results | None:

@@ -1,11 +1,12 @@
 """The `cpu` engine."""
 
 import os
+from contextlib import AbstractContextManager, nullcontext
 
 import torch
 
 from anynpu.engines.contract import Engine, Hardware
-from anynpu.engines.cpu import recurrent
+from anynpu.engines.cpu import batch_norm, pools, recurrent
 from anynpu.native import core
 
 
@@ -14,6 +15,9 @@ class CpuEngine(Engine):
     seeds_from_npu = True
     widened_operators = frozenset({"aten.histc.default"})
     weight_allocator = ("malloc", "free")
+    profiler_activity = torch.profiler.ProfilerActivity.CPU
+    register_kernels = staticmethod(batch_norm.register)
+    segments = staticmethod(pools.segments)
     run_recurrence = staticmethod(recurrent.run)
 
     def hardware_count(self) -> int:
@@ -34,6 +38,12 @@ class CpuEngine(Engine):
             l2_cache_size=processor.get("l2_cache_size", 0),
         )
 
+    def gpus(self) -> list[str]:
+        return []
+
+    def fork_stream(self) -> AbstractContextManager[object]:
+        return nullcontext()
+
     def utilization(self, index: int) -> int:
         return min(100, round(100 * os.getloadavg()[0] / (os.cpu_count() or 1)))
 
@@ -42,3 +52,9 @@ class CpuEngine(Engine):
 
     def set_memory_fraction(self, index: int, fraction: float) -> None:
         core.set_cpu_memory_fraction(index, fraction)
+
+    def new_private_pool(self, index: int) -> pools.PrivatePool:
+        return pools.PrivatePool(index)
+
+    def collect_shared_memory(self) -> None:
+        pass  # the system frees it with its last mapping

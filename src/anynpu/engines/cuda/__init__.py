@@ -1,11 +1,12 @@
 """The `cuda` engine."""
 
 import ctypes
+from contextlib import AbstractContextManager
 
 import torch
 
 from anynpu.engines.contract import Engine, Hardware
-from anynpu.engines.cuda import recurrent
+from anynpu.engines.cuda import pools, recurrent
 from anynpu.native import core
 
 
@@ -33,7 +34,12 @@ class CudaEngine(Engine):
         "aoti_torch_cuda_caching_allocator_raw_alloc",
         "aoti_torch_cuda_caching_allocator_raw_delete",
     )
+    profiler_activity = torch.profiler.ProfilerActivity.CUDA
+    segments = staticmethod(pools.segments)
     run_recurrence = staticmethod(recurrent.run)
+
+    def register_kernels(self) -> None:
+        pass
 
     def hardware_count(self) -> int:
         return torch.cuda.device_count()
@@ -48,6 +54,15 @@ class CudaEngine(Engine):
         gpu = torch.cuda.get_device_properties(self.device(index))
         return Hardware(gpu.name, gpu.total_memory, gpu.multi_processor_count, gpu.L2_cache_size)
 
+    def gpus(self) -> list[str]:
+        devices = map(self.device, range(core.device_count()))
+        return [str(torch.cuda.get_device_properties(device).uuid) for device in devices]
+
+    def fork_stream(self) -> AbstractContextManager[object]:
+        fork = torch.cuda.Stream()
+        fork.wait_stream(torch.cuda.current_stream())
+        return torch.cuda.stream(fork)
+
     def utilization(self, index: int) -> int:
         return torch.cuda.utilization(self.device(index))
 
@@ -56,3 +71,9 @@ class CudaEngine(Engine):
 
     def set_memory_fraction(self, index: int, fraction: float) -> None:
         torch.cuda.set_per_process_memory_fraction(fraction, self.device(index))
+
+    def new_private_pool(self, index: int) -> pools.PrivatePool:
+        return pools.PrivatePool(self.device(index))
+
+    def collect_shared_memory(self) -> None:
+        torch.cuda.ipc_collect()

@@ -227,6 +227,10 @@ c10::Storage npu_storage(c10::Storage backing, c10::DeviceIndex index) {
 }
 
 void rebind(const c10::Storage& storage, c10::Storage backing) {
+  // Moving to shared memory drops the allocator, and a kernel that resized it then would crash.
+  if (!backing.allocator()) {
+    backing.unsafeGetStorageImpl()->set_allocator(engine().memory().allocator());
+  }
   storage.set_nbytes(backing.nbytes());
   storage.set_data_ptr_noswap(own(std::move(backing), storage.device().index()));
 }

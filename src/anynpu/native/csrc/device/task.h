@@ -3,6 +3,7 @@
 
 #include <c10/core/GradMode.h>
 
+#include "device/profiling.h"
 #include "device/random.h"
 #include "device/retag.h"
 
@@ -55,19 +56,21 @@ std::function<void()> delivering(const Task& task, Tensors inputs, Tensors promi
 // The thread state in which engine kernels run.
 class TaskScope {
  public:
-  explicit TaskScope(const Stream& stream) : entered_(stream) {}
+  explicit TaskScope(const Stream& stream) : entered_(stream), profiled_("task", stream) {}
 
  private:
   // The user's autocast of plain CPU or CUDA work must not reach inside an npu operator.
   c10::impl::ExcludeDispatchKeyGuard no_autocast_{
       c10::DispatchKeySet{c10::DispatchKey::AutocastCPU, c10::DispatchKey::AutocastCUDA}};
   EnteredStream entered_;
+  ProfiledWork profiled_;
 };
 
 // The same for recorded tasks, which must not depend on the modes of whoever happens to run them.
 class ReplayScope {
  public:
-  explicit ReplayScope(Stream& stream) : inside_(stream), entered_(stream) {}
+  explicit ReplayScope(Stream& stream)
+      : inside_(stream), entered_(stream), profiled_("graph replay", stream) {}
 
  private:
   c10::AutoGradMode no_grad_{false};
@@ -77,6 +80,7 @@ class ReplayScope {
           c10::python_ks};
   InTask inside_;
   EnteredStream entered_;
+  ProfiledWork profiled_;
 };
 
 }  // namespace anynpu

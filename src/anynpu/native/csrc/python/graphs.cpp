@@ -21,26 +21,6 @@ py::dict& hooks() {
   return *hooks;
 }
 
-// Calls a method of a Python object from any thread.
-class Remote {
- public:
-  explicit Remote(py::object object) : object_(shared(std::move(object))) {}
-
-  template <class Result = void, class... Arguments>
-  Result call(const char* method, Arguments&&... arguments) const {
-    py::gil_scoped_acquire gil;
-    py::object result = object_->attr(method)(std::forward<Arguments>(arguments)...);
-    if constexpr (std::is_same_v<Result, Remote>) {
-      return Remote(std::move(result));
-    } else if constexpr (!std::is_void_v<Result>) {
-      return result.cast<Result>();
-    }
-  }
-
- private:
-  std::shared_ptr<py::object> object_;
-};
-
 template <class... Arguments>
 Remote make_remote(const char* hook, Arguments... arguments) {
   py::gil_scoped_acquire gil;

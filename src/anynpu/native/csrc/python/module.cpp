@@ -156,6 +156,13 @@ PYBIND11_MODULE(_core, module) {
   module.def("cpu_memory_fraction", &cpu::memory_fraction);
   module.def("set_cpu_memory_fraction", &cpu::set_memory_fraction);
   module.def("cpu_total_memory", &cpu::total_memory);
+  module.def("open_cpu_pool",
+             [](c10::DeviceIndex npu, uint64_t owner) { cpu::pool_of(npu).open_private(owner); });
+  module.def("close_cpu_pool",
+             [](c10::DeviceIndex npu, uint64_t owner) { cpu::pool_of(npu).close_private(owner); });
+  module.def("exchange_cpu_pool", &cpu::exchange_private_pool);
+  module.def("cpu_segments", [](c10::DeviceIndex npu) { return cpu::pool_of(npu).extents(); });
+  module.def("mark_work_for_profiler", [](bool on) { ProfiledWork::enabled = on; });
   module.def("empty_pinned_cache", [] {
     if (is_initialized()) engine().memory().empty_pinned_cache();
   });
@@ -180,6 +187,7 @@ PYBIND11_MODULE(_core, module) {
            py::arg("randomness") = Randomness::kNone, py::arg("name") = "task",
            py::arg("calls_host") = false)
       .def("submit", &PythonTask::submit);
+  bind_distributed(module);
   bind_graphs(module);
   bind_packages(module);
   bind_pending_calls(module);

@@ -16,6 +16,27 @@ inline std::shared_ptr<py::object> shared(py::object object) {
           }};
 }
 
+// Calls a method of a Python object from any thread.
+class Remote {
+ public:
+  explicit Remote(py::object object) : object_(shared(std::move(object))) {}
+
+  template <class Result = void, class... Arguments>
+  Result call(const char* method, Arguments&&... arguments) const {
+    py::gil_scoped_acquire gil;
+    py::object result = object_->attr(method)(std::forward<Arguments>(arguments)...);
+    if constexpr (std::is_same_v<Result, Remote>) {
+      return Remote(std::move(result));
+    } else if constexpr (!std::is_void_v<Result>) {
+      return result.cast<Result>();
+    }
+  }
+
+ private:
+  std::shared_ptr<py::object> object_;
+};
+
+void bind_distributed(py::module_& module);
 void bind_graphs(py::module_& module);
 void bind_packages(py::module_& module);
 void bind_pending_calls(py::module_& module);

@@ -6,12 +6,14 @@
 
 #include <fstream>
 
+#include "device/devices.h"
 #include "engines/cpu/pool.h"
 
 namespace anynpu::cpu {
 namespace {
 
 thread_local c10::DeviceIndex entered_pool = -1;
+thread_local std::array<uint64_t, kMaxDevices> private_pools;
 
 // Leaked on purpose: tensors outlive static destructors.
 std::vector<Pool*>& pools = *new std::vector<Pool*>;
@@ -52,7 +54,7 @@ class RoutingAllocator final : public c10::Allocator {
 
   c10::DataPtr allocate(size_t bytes) override {
     if (entered_pool < 0 || bytes == 0) return host->allocate(bytes);
-    void* data = pools[entered_pool]->allocate(bytes);
+    void* data = pools[entered_pool]->allocate(bytes, private_pools[entered_pool]);
     return {data, data, &Pool::release, c10::Device(c10::kCPU)};
   }
 
@@ -132,6 +134,10 @@ void install_allocator(int device_count) {
 
 c10::DeviceIndex exchange_pool(c10::DeviceIndex npu) {
   return std::exchange(entered_pool, npu);
+}
+
+uint64_t exchange_private_pool(c10::DeviceIndex npu, uint64_t owner) {
+  return std::exchange(private_pools.at(npu), owner);
 }
 
 Pool& pool_of(c10::DeviceIndex npu) {

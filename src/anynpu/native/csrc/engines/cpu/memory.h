@@ -12,8 +12,11 @@ void install_allocator(int device_count);
 // Selects the pool for the calling thread (-1 for none) and returns the previous choice.
 c10::DeviceIndex exchange_pool(c10::DeviceIndex npu);
 
+// Selects the calling thread's private pool on a device (0 for none), likewise.
+ANYNPU_API uint64_t exchange_private_pool(c10::DeviceIndex npu, uint64_t owner);
+
 EngineMemory& memory();
-Pool& pool_of(c10::DeviceIndex npu);
+ANYNPU_API Pool& pool_of(c10::DeviceIndex npu);
 
 // Caps a logical device's live bytes at a share of the machine's memory.
 ANYNPU_API void set_memory_fraction(c10::DeviceIndex npu, double fraction);

@@ -13,6 +13,8 @@ class SparePages {
   static size_t round_up(size_t bytes);
 
   size_t bytes() const { return bytes_; }
+  // The size of each run, by its address.
+  const std::map<char*, size_t>& runs() const { return by_address_; }
   // The best fit, or null. Every size here is a whole number of pages.
   char* take(size_t size);
   void put(char* start, size_t size);

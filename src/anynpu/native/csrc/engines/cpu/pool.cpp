@@ -5,7 +5,7 @@
 #include <unistd.h>
 
 #include <fstream>
-#include <unordered_set>
+#include <unordered_map>
 
 namespace anynpu::cpu {
 
@@ -19,7 +19,8 @@ constexpr size_t kAlignment = 64;
 struct alignas(kAlignment) Pool::Block {
   Pool* pool;
   size_t size;
-  size_t requested;
+  size_t requested;  // 0 while it is free
+  uint64_t owner;
   Block* next;
 };
 
@@ -41,13 +42,13 @@ enum Kind { kAll, kSmall, kLarge };
 // a locked mutex too.
 bool in_forked_child = false;
 
-// The data of every small block, cached or in use, and of every large one in use.
+// The data of every small block, cached or in use, and of every large one in use or private.
 std::mutex blocks_mutex;
-auto& blocks = *new std::unordered_set<void*>;
+auto& blocks = *new std::unordered_map<void*, Pool*>;
 
-void set_owned(void* data, bool owned) {
+void set_pool(void* data, Pool* pool) {
   std::lock_guard lock(blocks_mutex);
-  owned ? void(blocks.insert(data)) : void(blocks.erase(data));
+  pool ? void(blocks.emplace(data, pool)) : void(blocks.erase(data));
 }
 
 Kind kind_of(size_t size) {
@@ -88,15 +89,17 @@ Pool::Pool(c10::DeviceIndex npu) : npu_(npu) {
       pthread_atfork(nullptr, nullptr, [] { in_forked_child = true; });
 }
 
-void* Pool::allocate(size_t bytes) {
+void* Pool::allocate(size_t bytes, uint64_t owner) {
   std::lock_guard lock(mutex_);
   size_t in_use = stats_.allocated_bytes[kAll].current;
   if (bytes > limit_ || in_use + bytes > limit_) out_of_memory(bytes);
 
   size_t size = (bytes + kGranule - 1) / kGranule * kGranule;
+  Block* kept = owner ? take_private(owner, size) : nullptr;
+  if (kept) size = kept->size;
   Kind kind = kind_of(size);
   auto take = [&] { return kind == kSmall ? take_small(size) : take_large(size); };
-  void* memory = take();
+  void* memory = kept ? kept : take();
   if (!memory) {
     ++stats_.num_alloc_retries;
     drop_cached();
@@ -106,7 +109,9 @@ void* Pool::allocate(size_t bytes) {
   add(stats_.allocation, kind, 1);
   add(stats_.allocated_bytes, kind, size);
   add(stats_.requested_bytes, kind, bytes);
-  return new (memory) Block{this, size, bytes, nullptr} + 1;
+  Block* block = new (memory) Block{this, size, bytes, owner, nullptr};
+  report(block, size);
+  return block + 1;
 }
 
 void Pool::release(void* data) {
@@ -117,15 +122,65 @@ void Pool::release(void* data) {
   std::lock_guard lock(pool.mutex_);
   subtract(pool.stats_.allocation, kind, 1);
   subtract(pool.stats_.allocated_bytes, kind, block->size);
-  subtract(pool.stats_.requested_bytes, kind, block->requested);
-  if (kind == kSmall) {
-    block->next = std::exchange(pool.cached_small_[block->size], block);
+  subtract(pool.stats_.requested_bytes, kind, std::exchange(block->requested, 0));
+  pool.report(block, -int64_t(block->size));
+  auto owner = block->owner ? pool.private_.find(block->owner) : pool.private_.end();
+  if (owner == pool.private_.end()) return pool.recycle(block);
+  owner->second.emplace(block->size, block);
+}
+
+void Pool::recycle(Block* block) {
+  block->owner = 0;
+  if (kind_of(block->size) == kSmall) {
+    block->next = std::exchange(cached_small_[block->size], block);
   } else {
-    set_owned(data, false);
-    subtract(pool.stats_.segment, kLarge, 1);
-    pool.spare_pages_.put(reinterpret_cast<char*>(block),
-                          SparePages::round_up(sizeof(Block) + block->size));
+    set_pool(block + 1, nullptr);
+    subtract(stats_.segment, kLarge, 1);
+    spare_pages_.put(reinterpret_cast<char*>(block),
+                     SparePages::round_up(sizeof(Block) + block->size));
   }
+}
+
+void Pool::report(Block* block, int64_t change) const {
+  c10::reportMemoryUsageToProfiler(block + 1, change, stats_.allocated_bytes[kAll].current,
+                                   stats_.reserved_bytes[kAll].current,
+                                   c10::Device(c10::kPrivateUse1, npu_));
+}
+
+// Blocks are not split, so one that is more than twice too large stays for a better use.
+Pool::Block* Pool::take_private(uint64_t owner, size_t size) {
+  auto& free = private_.at(owner);
+  auto fit = free.lower_bound(size);
+  return fit == free.end() || fit->first > 2 * size ? nullptr : free.extract(fit).mapped();
+}
+
+void Pool::open_private(uint64_t owner) {
+  std::lock_guard lock(mutex_);
+  private_[owner];
+}
+
+void Pool::close_private(uint64_t owner) {
+  if (in_forked_child) return;
+  std::lock_guard lock(mutex_);
+  for (auto [size, block] : private_.at(owner)) recycle(block);
+  private_.erase(owner);
+}
+
+std::vector<Pool::Extent> Pool::extents() {
+  std::lock_guard lock(mutex_);
+  std::vector<Extent> all;
+  for (auto [start, bytes] : spare_pages_.runs())
+    all.push_back({uintptr_t(start), bytes, bytes, 0, 0});
+  std::lock_guard blocks_lock(blocks_mutex);
+  for (auto [data, pool] : blocks) {
+    if (pool != this) continue;
+    const Block& block = static_cast<Block*>(data)[-1];
+    size_t reserved = kind_of(block.size) == kSmall
+                          ? block.size
+                          : SparePages::round_up(sizeof(Block) + block.size);
+    all.push_back({uintptr_t(data), reserved, block.size, block.requested, block.owner});
+  }
+  return all;
 }
 
 bool Pool::owns(void* data) {
@@ -146,7 +201,7 @@ void* Pool::take_small(size_t size) {
   ++stats_.num_device_alloc;
   add(stats_.segment, kSmall, 1);
   add(stats_.reserved_bytes, kSmall, size);
-  set_owned(block + 1, true);
+  set_pool(block + 1, this);
   return block;
 }
 
@@ -164,7 +219,7 @@ void* Pool::take_large(size_t size) {
   }
   most_large_ = most;
   add(stats_.segment, kLarge, 1);
-  set_owned(static_cast<Block*>(memory) + 1, true);
+  set_pool(static_cast<Block*>(memory) + 1, this);
   return memory;
 }
 
@@ -180,7 +235,7 @@ void Pool::shrink_small_to(size_t reserved) {
       ++stats_.num_device_free;
       subtract(stats_.segment, kSmall, 1);
       subtract(stats_.reserved_bytes, kSmall, block->size);
-      set_owned(block + 1, false);
+      set_pool(block + 1, nullptr);
       std::free(block);
     }
     if (!it->second) cached_small_.erase(it);

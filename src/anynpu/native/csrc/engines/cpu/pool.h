@@ -15,17 +15,26 @@ ANYNPU_API size_t total_memory();
 
 // One logical device's memory. Small blocks come from malloc, and large ones are mapped. Freed
 // memory is cached, but neither kind's cache takes it far past the most it has had in use at once.
-class Pool {
+class ANYNPU_API Pool {
  public:
   explicit Pool(c10::DeviceIndex npu);
 
-  void* allocate(size_t bytes);
+  // `owner` is an open private pool, or 0.
+  void* allocate(size_t bytes, uint64_t owner = 0);
   static void release(void* data);
   // Whether `data` came from a pool.
   static bool owns(void* data);
 
   // A graph pool holds memory that no tensor uses. That counts as reserved, and not as allocated.
   void count_idle(int64_t bytes) { idle_ += bytes; }
+
+  // While a private pool is open, the blocks that it has had are kept for it alone.
+  void open_private(uint64_t owner);
+  void close_private(uint64_t owner);
+
+  // Address, bytes reserved, size of the block, bytes requested (0 if it is free) and owner.
+  using Extent = std::tuple<uintptr_t, size_t, size_t, size_t, uint64_t>;
+  std::vector<Extent> extents();
 
   void empty_cache();
   size_t limit();
@@ -37,6 +46,9 @@ class Pool {
  private:
   struct Block;
 
+  Block* take_private(uint64_t owner, size_t size);
+  void recycle(Block* block);
+  void report(Block* block, int64_t change) const;
   // These two return null if the system has no memory left.
   void* take_small(size_t size);
   void* take_large(size_t size);
@@ -47,7 +59,8 @@ class Pool {
 
   const c10::DeviceIndex npu_;
   std::mutex mutex_;
-  std::map<size_t, Block*> cached_small_;  // size -> head of a list
+  std::map<size_t, Block*> cached_small_;                      // size -> head of a list
+  std::map<uint64_t, std::multimap<size_t, Block*>> private_;  // owner -> its free blocks
   SparePages spare_pages_;
   size_t limit_ = total_memory();
   size_t most_small_ = 0;

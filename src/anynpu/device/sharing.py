@@ -1,0 +1,67 @@
+"""npu tensors in `torch.multiprocessing`: the receiver gets the same memory, as with CUDA."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import wrapt
+from torch.multiprocessing import reductions
+
+from anynpu import engines
+from anynpu.device import devices, streams
+from anynpu.native import core
+
+
+def register() -> None:
+    wrapt.wrap_function_wrapper(reductions, "reduce_tensor", _reduce)
+    reductions.init_reductions()
+
+
+def reduce_tensor(tensor: torch.Tensor) -> Any:
+    """A function, and the arguments with which it rebuilds the tensor in another process."""
+    return reductions.reduce_tensor(tensor)
+
+
+def rebuild_npu_tensor(
+    kind: type[torch.Tensor],
+    size: torch.Size,
+    stride: tuple[int, ...],
+    offset: int,
+    dtype: torch.dtype,
+    engine_handle: tuple[Callable[..., torch.Tensor], Any],
+    device: int,  # seventh, as for CUDA: servers replace it with their own index
+    requires_grad: bool,
+) -> torch.Tensor:
+    devices.init()
+    rebuild, arguments = engine_handle
+    memory, index = rebuild(*arguments), devices.index_of(device)
+    if memory.device != (own := engines.current().device(index)):
+        raise RuntimeError(f"A tensor was shared on {memory.device}, but npu:{index} is on {own}")
+    (retagged,) = core.Task(lambda _: [memory], index).submit([])
+    tensor = retagged.new_empty(0, dtype=dtype)
+    tensor.set_(retagged.untyped_storage(), offset, size, stride)
+    if issubclass(kind, torch.nn.Parameter):
+        return torch.nn.Parameter(tensor, requires_grad)
+    return tensor.requires_grad_(requires_grad)
+
+
+def _reduce(original: Callable[..., Any], _: None, args: Any, kwargs: Any) -> Any:
+    tensor = args[0] if args else kwargs["tensor"]
+    is_dense = tensor.layout == torch.strided and not tensor.is_nested
+    # PyTorch takes the other layouts apart, and refuses a tensor with a history.
+    if tensor.device.type != "npu" or not is_dense or not tensor.is_leaf:
+        return original(tensor)
+    tensor_data = tensor.resolve_conj().resolve_neg()
+    handles = []
+
+    def share(inputs: list[torch.Tensor]) -> tuple[()]:
+        handles.append(original(inputs[0].share_memory_()))
+        return ()
+
+    index = tensor.device.index
+    streams.current_stream(index).synchronize()
+    memory = tensor_data.new_empty(0, dtype=torch.uint8).set_(tensor_data.untyped_storage())
+    # It counts as a write, since on the CPU the bytes move into shared memory.
+    core.Task(share, index, writes=[0], name="sharing a tensor").submit([memory])
+    layout = tensor_data.size(), tensor_data.stride(), tensor_data.storage_offset(), tensor.dtype
+    return rebuild_npu_tensor, (type(tensor), *layout, handles[0], index, tensor.requires_grad)

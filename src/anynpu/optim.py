@@ -1,0 +1,28 @@
+"""`torch_npu.optim`: PyTorch's optimisers, on the engine's fused kernels."""
+
+from typing import Any
+
+import torch
+from torch.optim.optimizer import ParamsT
+
+
+class _Fused(torch.optim.Optimizer):
+    def __init__(self, params: ParamsT, *args: Any, **kwargs: Any) -> None:
+        super().__init__(params, *args, **kwargs, fused=True)  # type: ignore[call-arg]
+
+    def clip_grad_norm_fused_(self, max_norm: float, norm_type: float = 2) -> torch.Tensor:
+        """Clips the gradients of all groups together. Returns the norm that they had."""
+        parameters = [each for group in self.param_groups for each in group["params"]]
+        return torch.nn.utils.clip_grad_norm_(parameters, max_norm, norm_type)
+
+
+class NpuFusedAdamW(_Fused, torch.optim.AdamW):
+    pass
+
+
+class NpuFusedAdam(_Fused, torch.optim.Adam):
+    pass
+
+
+class NpuFusedSGD(_Fused, torch.optim.SGD):
+    pass

@@ -1,0 +1,5 @@
+"""Sharing npu tensors between processes. `torch.multiprocessing` does so by itself."""
+
+from torch_npu.multiprocessing import reductions
+
+__all__ = ["reductions"]
