@@ -1,0 +1,62 @@
+"""Gives traced code the names that it would get if it ran, and not those that Dynamo gets."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import wrapt
+from torch._dynamo import variables
+from torch._dynamo.source import AttrSource
+from torch._dynamo.symbolic_convert import InstructionTranslatorBase
+from torch._dynamo.variables.ctx_manager import AutocastModeVariable
+
+from anynpu.transfer import arguments, callers
+
+
+def apply() -> None:
+    wrapt.wrap_function_wrapper(InstructionTranslatorBase, "_load_attr", _load_attribute)
+    wrapt.wrap_function_wrapper(AutocastModeVariable, "create", _autocast_on_npu)
+
+
+def _load_attribute(original: Callable[[str], None], tracer: Any, args: Any, kwargs: Any) -> None:
+    (name,) = args
+    owner, asker = tracer.stack[-1], tracer.f_globals.get("__name__", "")
+    if isinstance(owner, variables.PythonModuleVariable):
+        attribute = getattr(type(owner.value), name, None)
+        if isinstance(attribute, callers.Redirected):
+            tracer.stack[-1] = _pinned(tracer, attribute.value_for(owner.value, asker))
+            return
+    elif isinstance(owner, variables.TensorVariable) and callers.programs_and_layers(asker):
+        if name == "is_cuda" and callers.programs(asker):
+            tracer.stack[-1] = variables.ConstantVariable.create(owner.device.type == "npu")
+            return
+        if name == "cuda":
+            return _bind(tracer, arguments.cuda)
+        if name in arguments.TENSOR_METHODS:
+            original(name)
+            return _bind(tracer, arguments.call_with_npu_devices)
+    original(name)
+
+
+def _bind(tracer: Any, function: Callable[..., Any]) -> None:
+    """Replaces the top of the stack by `function`, with that as its first argument."""
+    bound = [_pinned(tracer, function), tracer.pop()]
+    tracer.call_function(_pinned(tracer, functools.partial), bound, {})
+
+
+def _pinned(tracer: Any, value: Any) -> Any:
+    """Guards must find the same value whoever runs them, so they read it from this module."""
+    name = f"pinned_{id(value)}"
+    globals()[name] = value
+    source = AttrSource(tracer.import_source(__name__), name)
+    return variables.VariableTracker.build(tracer, value, source)
+
+
+def _autocast_on_npu(original: Callable[..., Any], _: None, args: Any, kwargs: Any) -> Any:
+    def rewritten(argument: Any) -> Any:
+        if not isinstance(argument, variables.VariableTracker) or not argument.is_python_constant():
+            return argument
+        return variables.ConstantVariable.create(arguments.to_npu(argument.as_python_constant()))
+
+    kind, given, named = args
+    return original(kind, [*map(rewritten, given)], {key: rewritten(named[key]) for key in named})
