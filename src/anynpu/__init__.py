@@ -1,9 +1,10 @@
 """PyTorch's `npu` device on any CPU or NVIDIA GPU. Importing this package registers it."""
 
 from anynpu import activation, engines
+from anynpu.compiler.groups.report import report as shape_group_report
 from anynpu.versions import __version__
 
-__all__ = ["__version__", "engine_name"]
+__all__ = ["__version__", "engine_name", "shape_group_report"]
 
 
 def engine_name() -> str:

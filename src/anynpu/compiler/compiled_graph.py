@@ -9,6 +9,7 @@ from torch._inductor.utils import BoxedBool
 from anynpu.compiler import fakes
 from anynpu.compiler.boundary import Boundary
 from anynpu.compiler.graphed import graphed
+from anynpu.compiler.groups import report
 from anynpu.compiler.retarget import Needs
 from anynpu.graphs.recordings import Run
 from anynpu.native import core
@@ -20,12 +21,15 @@ class CompiledNpuGraph(CompiledFxGraph):
 
     boundary: Boundary
     needs: Needs
+    notes: list[report.Note]
 
     @classmethod
-    def adopt(cls, graph: CompiledFxGraph, boundary: Boundary, needs: Needs) -> "CompiledNpuGraph":
+    def adopt(
+        cls, graph: CompiledFxGraph, boundary: Boundary, needs: Needs, notes: list[report.Note]
+    ) -> "CompiledNpuGraph":
         graph.__class__ = cls
         assert isinstance(graph, cls)
-        graph.boundary, graph.needs = boundary, needs
+        graph.boundary, graph.needs, graph.notes = boundary, needs, notes
         return graph
 
     def after_deserialization(self, constants: CompiledFxGraphConstants) -> str:
@@ -37,6 +41,7 @@ class CompiledNpuGraph(CompiledFxGraph):
         self, example_inputs: Sequence[Any], constants: CompiledFxGraphConstants, graph_kwargs: Any
     ) -> None:
         super().post_compile(example_inputs, constants, without_cuda_graphs(graph_kwargs))
+        report.remember(self.notes)
         assert self.current_callable
         self.current_callable = self._as_task(self.current_callable)
         if graph_kwargs["cudagraphs"]:

@@ -19,6 +19,8 @@ from anynpu import engines
 from anynpu.compiler import fakes, user_kernels
 from anynpu.compiler.boundary import TracedBoundary
 from anynpu.compiler.compiled_graph import CompiledNpuGraph, without_cuda_graphs
+from anynpu.compiler.groups import cpu, report, session
+from anynpu.compiler.groups.cuda import patches as cuda
 from anynpu.compiler.packages import building
 from anynpu.compiler.retarget import retarget, uses_npu
 from anynpu.compiler.updatable import compile_around_updates
@@ -32,6 +34,8 @@ def apply() -> None:
     wrapt.wrap_function_wrapper(pad_mm, "should_pad", _pad_as_engine_would)
     custom_backend_passes["npu"] = _EngineInCacheKey()
     building.apply()
+    cpu.apply()
+    cuda.apply()
     user_kernels.patch_if_installed("inductor_patches")
 
 
@@ -40,10 +44,12 @@ def _compile_for_engine(original: Callable[..., Any], _: None, args: Any, kwargs
     if not uses_npu(module):
         return original(*args, **kwargs)
     if V.aot_compilation:
-        with building.building_package(module):
+        with building.building_package(module), session.grouping() as notes:
             inputs = fakes.to_engine(list(inputs))
             to_check = compile_fx.get_input_idxs_to_check(inputs, kwargs["static_input_idxs"])
-            return original(module, inputs, to_check, **without_cuda_graphs(kwargs))
+            package = original(module, inputs, to_check, **without_cuda_graphs(kwargs))
+        report.remember(notes)
+        return package
     traced = TracedBoundary(module, inputs)
     needs = retarget(module)
     static = kwargs["static_input_idxs"]
@@ -51,11 +57,11 @@ def _compile_for_engine(original: Callable[..., Any], _: None, args: Any, kwargs
     to_check = compile_fx.get_input_idxs_to_check(inputs, static)
     # PyTorch 2.11 forgets the C++ wrapper's settings by the time it compiles a backward graph.
     settings = compile_fx.get_cpp_wrapper_config() if kwargs["cpp_wrapper"] else {}
-    with config.patch({**settings, "triton.cudagraphs": False}):
+    with config.patch({**settings, "triton.cudagraphs": False}), session.grouping() as notes:
         graph = original(module, inputs, to_check, **without_cuda_graphs(kwargs))
     if not isinstance(graph, CompiledFxGraph) or graph.output_strides is None:
         raise NotImplementedError(f"Inductor's {type(graph).__name__} is not available for npu")
-    return CompiledNpuGraph.adopt(graph, traced.finish(graph.output_strides), needs)
+    return CompiledNpuGraph.adopt(graph, traced.finish(graph.output_strides), needs, notes)
 
 
 def _engine_inputs(inputs: Sequence[Any], static: Sequence[int]) -> list[Any]:
@@ -94,4 +100,6 @@ class _EngineInCacheKey(CustomGraphModulePass):
 
     def uuid(self) -> bytes:
         sources = tuple(sorted(map(str, Path(__file__).parent.rglob("*.py"))))
-        return get_hash_for_files(sources, extra=engines.current().identity())
+        return get_hash_for_files(
+            sources, extra=f"{engines.current().identity()}{session.settings()}"
+        )

@@ -1,0 +1,153 @@
+"""Has Inductor generate each C++ kernel with dynamic sizes twice: serial, and threaded."""
+
+import re
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import sympy
+import torch
+import wrapt
+from torch._inductor.codegen import cpp
+from torch._inductor.codegen.cpp_utils import cexpr_index
+from torch._inductor.utils import parallel_num_threads, sympy_product
+from torch._inductor.virtualized import V
+from torch.fx.experimental.symbolic_shapes import has_free_symbols
+
+from anynpu.compiler.groups import cpp_switch, session
+from anynpu.compiler.groups.features import Feature
+from anynpu.compiler.groups.report import Note, Outcome
+
+# Work is elements times operations. Below this much, starting the threads costs more than it saves.
+WORK = Feature("work", "outer_product", ("all loops",), (2**17,))
+_FREE = ("get_index", "constant", "index_expr", "store_reduction")
+_SLOW = re.compile("a?(sin|cos|tan)h?|exp.*|log[0-9].*|log|erf.*|pow|sigmoid|.?gamma|rand.*")
+_COST_OF_SLOW = 12
+
+_CHUNK = 4096
+_THREADING = re.compile(r"^ *#pragma omp (parallel|for|single)\b.*\n", re.M)
+# Inductor's own allocates for each row, which is why it guards on a row's length.
+_CASCADE = """\
+#ifndef ANYNPU_CASCADE_SUM
+#define ANYNPU_CASCADE_SUM
+template <typename T, int kChunk>
+struct InlineCascadeSum {
+    T part = T(0), parts = T(0), total = T(0);
+    int in_part = 0, in_parts = 0;
+    explicit InlineCascadeSum(int64_t) {}
+    C10_ALWAYS_INLINE T advance(const T& sum) {
+        part = sum;
+        if (C10_UNLIKELY(++in_part == kChunk)) {
+            parts = parts + part, part = T(0), in_part = 0;
+            if (++in_parts == kChunk) total = total + parts, parts = T(0), in_parts = 0;
+        }
+        return part;
+    }
+};
+template <typename T, int kChunk>
+C10_ALWAYS_INLINE T cascade_sum_combine(const T& value, InlineCascadeSum<T, kChunk>* sum) {
+    return sum->advance(sum->part + value);
+}
+template <typename T, int kChunk>
+C10_ALWAYS_INLINE T cascade_sum_combine(const T& value, int64_t lanes, InlineCascadeSum<T, kChunk>* sum) {
+    return sum->advance(T::set(sum->part, sum->part + value, lanes));
+}
+template <typename T, int kChunk>
+C10_ALWAYS_INLINE T cascade_sum_final(InlineCascadeSum<T, kChunk>* sum) {
+    return sum->part + sum->parts + sum->total;
+}
+#endif
+"""  # noqa: E501
+
+
+class _Variants(NamedTuple):
+    features: tuple[Feature, ...] = (WORK,)
+
+    def outcomes(self) -> Mapping[int, Outcome]:
+        return {0: Outcome("serial", {}), 1: Outcome("threaded", {})}
+
+
+def apply() -> None:
+    wrapt.wrap_function_wrapper(cpp.CppKernel, "need_use_acc_helper", _cascade_at_any_length)
+    wrapt.wrap_function_wrapper(cpp.CppKernel, "decide_parallel_depth", _thread_at_any_size)
+    wrapt.wrap_function_wrapper(cpp.KernelGroup, "finalize_kernel", _add_up_work)
+    wrapt.wrap_function_wrapper(cpp.KernelGroup, "codegen_group", _write_both_variants)
+    wrapt.wrap_function_wrapper(cpp.CppScheduling, "define_kernel", _take_note)
+
+
+def _refusal(kernel: Any) -> str | None:
+    under_way = session.current()
+    assert under_way
+    if parallel_num_threads() == 1:
+        return "it was compiled for one thread"
+    reduces = kernel.reduction_depth is not None and kernel.reduction_depth < len(
+        kernel.call_ranges
+    )
+    return under_way.refusal("reduction" if reduces else "pointwise")
+
+
+def _cascade_at_any_length(
+    original: Callable[..., bool], kernel: Any, args: Any, kwargs: Any
+) -> bool:
+    reduction, dtype, *_ = args
+    length = sympy_product(kernel.call_ranges[kernel.reduction_depth :])
+    if session.current() and length.free_symbols and (reduction, dtype) == ("sum", torch.float32):
+        return not V.graph.sizevars.statically_known_leq(length, _CHUNK)
+    return original(*args, **kwargs)
+
+
+def _thread_at_any_size(original: Callable[..., Any], kernel: Any, args: Any, kwargs: Any) -> Any:
+    if not session.current() or not has_free_symbols(kernel.call_ranges) or _refusal(kernel):
+        return original(*args, **kwargs)
+    most, threads = args
+    loops = kernel.call_ranges[most.start_depth : most.start_depth + most.parallel_depth]
+    depth, shares = 0, 1
+    for size in loops:
+        # The innermost loop is left whole for the compiler, unless there is no other.
+        is_innermost = most.start_depth + depth == len(kernel.call_ranges) - 1
+        if shares >= 2 * threads or shares == threads or (depth and is_innermost):
+            break
+        depth, shares = depth + 1, shares * (int(size) if size.is_number else 3)
+    return cpp.ParallelDepth(parallel_depth=depth, start_depth=most.start_depth)
+
+
+def _add_up_work(original: Callable[..., None], group: Any, args: Any, kwargs: Any) -> None:
+    original(*args, **kwargs)
+    kernel, nodes = args
+    if session.current():
+        work = sum(_work(each) for node in nodes for each in node.get_nodes())
+        group.work = getattr(group, "work", 0) + kernel.rename_indexing(work)
+        if has_free_symbols(work):
+            group.refusal = getattr(group, "refusal", None) or _refusal(kernel)
+
+
+def _work(node: Any) -> sympy.Expr:
+    counts = node._body.op_counts
+    costs = (_COST_OF_SLOW if _SLOW.fullmatch(name) else name not in _FREE for name in counts)
+    cost = sum(each * count for each, count in zip(costs, counts.values(), strict=True))
+    return cost * sympy_product(size for sizes in node.get_ranges() for size in sizes)
+
+
+def _write_both_variants(original: Callable[..., str], group: Any, args: Any, kwargs: Any) -> str:
+    if not hasattr(group, "refusal"):
+        return original(*args, **kwargs)
+    group.stack.close()
+    threaded = group.loops_code.getvalue().replace("CascadeSumHelper<", "InlineCascadeSum<")
+    lines = threaded.splitlines()
+    if not group.refusal:
+        serial = _THREADING.sub("", threaded).replace("omp_get_thread_num()", "0")
+        cases = {0: ["// serial", *serial.splitlines()], 1: ["// threaded", *lines]}
+        lines = cpp_switch.switch([WORK], [cexpr_index(group.work)], cases)
+    group.loops_code.clear()
+    group.loops_code.writelines(lines)
+    source = original(*args, **kwargs)
+    if "InlineCascadeSum<" in source:
+        source = source.replace('extern "C"', f'{_CASCADE}extern "C"', 1)
+    return source
+
+
+def _take_note(original: Callable[..., str], scheduling: Any, args: Any, kwargs: Any) -> str:
+    name, group = original(*args, **kwargs), scheduling.kernel_group
+    is_group = args[1] is group.scheduled_nodes  # and not a template, defined while one is open
+    if (under_way := session.current()) and is_group and hasattr(group, "refusal"):
+        under_way.notes.append(Note(name, group.refusal or _Variants()))
+    return name
