@@ -120,6 +120,20 @@ def test_figures_are_medians_against_the_best_peer(target, figure, verdict, prin
     assert printed in publish.save(run_of(row), tmp_path).with_suffix(".md").read_text("utf-8")
 
 
+@pytest.mark.parametrize(("slack", "verdict"), [(0.5, "met"), (0.4, "missed")])
+def test_a_peers_allowance_is_a_second_target(slack, verdict):
+    sides = [Side("ours", None), Side("peer", None, allowance=(1.25, slack))]
+    row = Row("a/b", "", Target("ratio", at_most=9), sides)
+    assert results.summarise(row, [[3], [2]])["verdict"] == verdict
+
+
+def test_rows_of_one_curve_are_plotted_against_size(tmp_path):
+    sides = [Side("ours", None), Side("peer", None)]
+    rows = [Row(f"a/{n}", "", Target("ratio"), sides, point=("A curve", n)) for n in (10, 1000)]
+    publish.save(run_of(*(results.summarise(row, [[1], [2]]) for row in rows)), tmp_path)
+    assert (tmp_path / "cpu-a-by-size.svg").read_text().count("A curve") == 1
+
+
 @pytest.mark.parametrize(
     ("value", "unit", "text"),
     [(1.254e-6, "s", "1.25 µs"), (0.9996, "s", "1 s"), (3e9, "B", "3 GB"), (0.5, "%", "0.5 %")],
@@ -173,8 +187,8 @@ def benchmark(*arguments):
 
 
 def test_a_quick_run_writes_a_table_json_and_plots(tmp_path):
-    # The rows left out are slow. Two add nothing to their groups, and packages compile for minutes.
-    skipped = ("compiled/train", "memory/decode", "packages/")
+    # The rows left out are slow: they add nothing to their groups, or compile for minutes.
+    skipped = ("compiled/train", "memory/decode", "packages/", "groups/")
     done = benchmark("--quick", *(f"--skip={name}" for name in skipped), "--out", tmp_path)
     assert done.returncode == 0, done.stdout + done.stderr
     engine = anynpu.engine_name()

@@ -1,5 +1,6 @@
 """A run's results as pictures: one for each group of rows, with a panel for each row."""
 
+import math
 from pathlib import Path
 
 import matplotlib
@@ -9,26 +10,52 @@ from matplotlib.figure import Figure
 from benchmarks.harness import table
 
 _OURS, _PEER, _TARGET = "#2b6cb0", "#a0aec0", "#c53030"
+_CURVES_ACROSS = 3
 # Text stays text and identifiers are fixed, so the same results give the same small file.
 _STYLE = {"svg.fonttype": "none", "svg.hashsalt": "anynpu", "font.size": 9}
 
 
 def draw(run: dict, folder: Path) -> list[Path]:
-    groups: dict[str, list[dict]] = {}
+    pictures: dict[str, list[dict]] = {}
     for row in run["rows"]:
         if row["verdict"] != "failed":
-            groups.setdefault(row["name"].partition("/")[0], []).append(row)
+            name = row["name"].partition("/")[0] + ("-by-size" if row.get("point") else "")
+            pictures.setdefault(name, []).append(row)
     paths = []
-    for group, rows in groups.items():
-        paths.append(folder / f"{run['machine']['engine']}-{group}.svg")
-        heights = [0.35 + 0.25 * len(row["sides"]) for row in rows]
+    for name, rows in pictures.items():
+        paths.append(folder / f"{run['machine']['engine']}-{name}.svg")
         with matplotlib.rc_context(_STYLE):
-            picture = Figure(figsize=(8, sum(heights)), layout="constrained")
-            panels = picture.subplots(len(rows), squeeze=False, height_ratios=heights)
-            for panel, row in zip(panels.flat, rows, strict=True):
-                _draw_row(panel, row)
+            picture = _curves(rows) if rows[0].get("point") else _bars(rows)
             picture.savefig(paths[-1], metadata={"Date": None})
     return paths
+
+
+def _bars(rows: list[dict]) -> Figure:
+    heights = [0.35 + 0.25 * len(row["sides"]) for row in rows]
+    picture = Figure(figsize=(8, sum(heights)), layout="constrained")
+    panels = picture.subplots(len(rows), squeeze=False, height_ratios=heights)
+    for panel, row in zip(panels.flat, rows, strict=True):
+        _draw_row(panel, row)
+    return picture
+
+
+def _curves(rows: list[dict]) -> Figure:
+    curves: dict[str, list[dict]] = {}
+    for row in rows:
+        curves.setdefault(row["point"][0], []).append(row)
+    lines = math.ceil(len(curves) / _CURVES_ACROSS)
+    picture = Figure(figsize=(8, 0.3 + 2 * lines), layout="constrained")
+    for number, (title, points) in enumerate(curves.items(), start=1):
+        panel = picture.add_subplot(lines, _CURVES_ACROSS, number, xlabel="n", ylabel="µs")
+        sizes = [row["point"][1] for row in points]
+        for place, side in enumerate(points[0]["sides"]):
+            times = [row["sides"][place]["median"] * 1e6 for row in points]
+            style = {"color": _PEER, "linestyle": "-" if place % 2 else "--"} if place else {}
+            panel.loglog(sizes, times, marker=".", label=side["label"], zorder=9 - place, **style)
+        panel.set_title(title, loc="left", fontsize="medium")
+        panel.spines[["top", "right"]].set_visible(False)
+    picture.legend(*panel.get_legend_handles_labels(), loc="outside upper left", ncols=3)
+    return picture
 
 
 def _draw_row(panel: Axes, row: dict) -> None:

@@ -1,6 +1,7 @@
 """Turns a row's samples into its result, which is plain data for JSON."""
 
 import dataclasses
+import math
 import statistics
 
 import numpy
@@ -33,12 +34,17 @@ def summarise(row: Row, samples: list[list[float]], peaks: dict[str, float] | No
     else:
         compare = _FIGURES[row.target.figure]
         figure = _statistics(list(map(compare, ours["samples"], peer["samples"])))
+    verdict = _verdict(row.target, figure["median"])
+    for side, measured in zip(row.sides, sides, strict=True):
+        factor, more = side.allowance or (math.inf, 0)
+        if ours["median"] > factor * measured["median"] + more:
+            verdict = "missed"
     return {
         **_heading(row),
         "sides": sides,
         "peer": peer and peer["label"],
         "figure": figure,
-        "verdict": _verdict(row.target, figure["median"]),
+        "verdict": verdict,
     }
 
 
@@ -52,6 +58,7 @@ def _heading(row: Row) -> dict:
         "title": row.title,
         "unit": row.unit,
         "target": dataclasses.asdict(row.target),
+        "point": row.point,
     }
 
 

@@ -50,6 +50,8 @@ class Side:
     label: str
     prepare: Prepare
     plain: bool = False
+    # A further target: ours takes at most this peer's figure times the first, plus the second.
+    allowance: tuple[float, float] | None = None
 
 
 @dataclass(frozen=True)
@@ -63,6 +65,7 @@ class Row:
     rounds: int = 21
     fresh_processes: bool = False  # for every round, when a process's history would show
     tolerance: float = 1e-2  # the relative error allowed between the sides' outputs
+    point: tuple[str, int] | None = None  # the curve that the row is plotted on, and its size there
 
 
 def against_plain(prepare: Prepare) -> list[Side]:

@@ -23,6 +23,10 @@ def _demo() -> ModuleType:
     return importlib.import_module("demo")
 
 
+def untrained_model(**changes: int) -> torch.nn.Module:
+    return _demo().make_untrained(**changes)
+
+
 def _whole_runs(generate: Callable[[], list[list[int]]]) -> Meter:
     def seconds() -> float:
         start = time.perf_counter()
@@ -37,7 +41,7 @@ def rows(context: Context) -> Iterator[Row]:
 
     def prepare(device: torch.device) -> Meter:
         demo = _demo()
-        model = demo.make_untrained(**(_TINY if context.quick else {}))
+        model = untrained_model(**(_TINY if context.quick else {}))
         prompts = [torch.randint(256, (length,)).tolist() for length in _PROMPT_LENGTHS]
         if device.type == "npu":
             return _whole_runs(demo.from_one_graph(model, prompts, tokens))
