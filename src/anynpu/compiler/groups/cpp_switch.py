@@ -25,8 +25,8 @@ def switch(
 ) -> list[str]:
     """Runs the case of the group that `values`, an expression for each feature, are in."""
     lines, digits, weight = [], [], 1
-    for feature, value in zip(features, values, strict=True):
-        name = f"grouped_feature_{len(digits)}"
+    for number, (feature, value) in enumerate(zip(features, values, strict=True)):
+        name = f"grouped_feature_{number}"
         lines.append(f"const int64_t {name} = {value};")
         bucket = " + ".join(f"({name} > {limit})" for limit in feature.buckets)
         digits.append(f"{weight} * ({bucket})")

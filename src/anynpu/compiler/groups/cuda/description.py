@@ -37,9 +37,14 @@ class Description(NamedTuple):
     def in_source(cls, source: str) -> "Description | None":
         if not (comment := _COMMENT.search(source)):
             return None
-        key, features, *middle, groups = json.loads(comment[1])
-        features = [Feature(*each[:2], *map(tuple, each[2:])) for each in features]  # type: ignore[arg-type]
-        return cls(key, features, *middle, {int(id): Group(*groups[id]) for id in groups})  # type: ignore[call-arg]
+        stored = cls(*json.loads(comment[1]))
+        return stored._replace(
+            features=[
+                Feature(name, source, tuple(axes), tuple(buckets))
+                for name, source, axes, buckets in stored.features
+            ],
+            groups={int(group): Group(*fields) for group, fields in stored.groups.items()},
+        )
 
     def plan(
         self, winners: Mapping[int, str], load_meta: Mapping[str, Mapping[str, Any]]

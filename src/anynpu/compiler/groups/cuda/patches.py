@@ -1,6 +1,5 @@
 """Has Inductor generate, load and launch grouped Triton kernels."""
 
-import functools
 import inspect
 from collections.abc import Callable
 from typing import Any
@@ -50,7 +49,9 @@ def apply() -> None:
 
 def _obstacle() -> str | None:
     for name in _EXCLUSIVE_SETTINGS:
-        if functools.reduce(lambda at, part: getattr(at, part, None), name.split("."), config):
+        section, _, setting = name.rpartition(".")
+        # Not every PyTorch has every setting.
+        if getattr(getattr(config, section) if section else config, setting, None):
             return f"Inductor's {name} is set"
     builds_twice = hasattr(DeferredTritonCallWrapper, "generate_lazy") and V.graph.aot_mode
     if builds_twice and not config.triton.autotune_at_compile_time:
@@ -121,7 +122,7 @@ def _load_variants(original: Callable[..., Any], _: Any, args: Any, kwargs: Any)
         return original(*args, **kwargs)
     variants = Variants(source, description, lambda each: original(name, each, *rest, **kwargs))
     tuning = Tuning(variants)
-    future = LambdaFuture(lambda: GroupedLauncher(variants, tuning.finish()))  # type: ignore[arg-type,return-value]
+    future = LambdaFuture(lambda: GroupedLauncher(variants, tuning.finish()))
     # Generated code waits for futures only if there are workers.
     return future if get_compile_threads() > 1 else future.result()
 

@@ -97,7 +97,7 @@ class Tuning:
 def microseconds(launch: Any, group: int, variant: str) -> float:
     """The least of a few launches, each with a cold L2 cache."""
     counts = {"estimation_iters": 1, "memory_warmup_iters": 20, "benchmark_iters": 8}
-    return 1000 * _benchmarker.benchmark_gpu(launch, **counts)  # type: ignore[arg-type,operator]
+    return 1000 * _benchmarker.benchmark_gpu(launch, **counts)
 
 
 def _borrowed(description: Description, group: int, times: Times) -> list[str]:
