@@ -2,6 +2,7 @@
 
 # ruff: noqa: F401
 
+from anynpu import missing as _missing
 from anynpu.device import amp, memory, random, streams, utils
 from anynpu.device.amp import (
     get_amp_supported_dtype,
@@ -121,4 +122,4 @@ def __getattr__(name: str) -> bool:
     # Activation checkpointing restores a device's random state only if it finds this to be true.
     if name == "_initialized":
         return is_initialized()
-    raise AttributeError(f"module 'torch.npu' has no attribute {name!r}")
+    _missing.refuse("torch.npu", name)

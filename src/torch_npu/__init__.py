@@ -2,9 +2,9 @@
 
 import torch
 
-from anynpu import activation, npu, ops
+from anynpu import activation, missing, npu, ops
 from anynpu.ops import npu_fusion_attention, print_npugraph_tensor, save_npugraph_tensor
-from torch_npu import _C, multiprocessing, optim, profiler, utils
+from torch_npu import _C, _inductor, contrib, multiprocessing, optim, profiler, utils
 
 # torch_npu's versions follow PyTorch's.
 __version__ = torch.__version__.partition("+")[0]
@@ -30,6 +30,8 @@ globals().update({name: ops.packet(name) for name in _OPERATORS})
 __all__ = [
     *_OPERATORS,
     "_C",
+    "_inductor",
+    "contrib",
     "multiprocessing",
     "npu",
     "optim",
@@ -41,3 +43,4 @@ __all__ = [
 ]
 
 activation.alias_npu_module("torch_npu.npu")
+missing.explain_in("torch_npu")
