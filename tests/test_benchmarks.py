@@ -13,9 +13,10 @@ import pytest
 import torch
 
 import anynpu
-from benchmarks import llama
-from benchmarks.harness import Row, Side, Target, machine, meters, publish, results, table
+from benchmarks import llama, operators
+from benchmarks.harness import Context, Row, Side, Target, machine, meters, publish, results, table
 from benchmarks.harness.runner import Runner
+from benchmarks.workloads.operators import step_of
 
 ROOT = Path(__file__).parents[1]
 SCRIPTED_WORKLOADS = """
@@ -187,8 +188,9 @@ def benchmark(*arguments):
 
 
 def test_a_quick_run_writes_a_table_json_and_plots(tmp_path):
-    # The rows left out are slow: they add nothing to their groups, or compile for minutes.
-    skipped = ("compiled/train", "memory/decode", "packages/", "groups/")
+    # The rows left out are slow: they add nothing to their groups, or compile for minutes. The
+    # operators' are many, and have a test of their own.
+    skipped = ("compiled/train", "memory/decode", "packages/", "groups/", "operators/")
     done = benchmark("--quick", *(f"--skip={name}" for name in skipped), "--out", tmp_path)
     assert done.returncode == 0, done.stdout + done.stderr
     engine = anynpu.engine_name()
@@ -229,3 +231,12 @@ def test_the_large_shape_has_as_many_weights_as_llama_3_2_1b():
     with torch.device("meta"):
         model = llama.Llama(llama.LLAMA_3_2_1B)
     assert sum(parameter.numel() for parameter in model.parameters()) == 1_235_814_400
+
+
+@pytest.mark.parametrize("pair", list(operators.pairs(128, 128, 4)), ids=lambda pair: pair.name)
+def test_an_operator_and_its_peer_compute_the_same(pair):
+    dtype, results = Context(anynpu.engine_name(), quick=True).dtype, []
+    for plain in (False, True):
+        torch.manual_seed(0)
+        results.append(step_of(pair, plain, torch.device("npu"), dtype)().cpu().double())
+    assert (results[0] - results[1]).norm() <= 2e-2 * results[1].norm()

@@ -3,7 +3,7 @@
 import torch
 
 from anynpu import activation, missing, npu, ops
-from anynpu.ops import npu_fusion_attention, print_npugraph_tensor, save_npugraph_tensor
+from anynpu.ops.names import *  # noqa: F403
 from torch_npu import _C, _inductor, contrib, multiprocessing, optim, profiler, utils
 
 # torch_npu's versions follow PyTorch's.
@@ -18,9 +18,10 @@ _OPERATORS = (
     "_npu_paged_attention",
     "_npu_paged_attention_get_workspace",
     "_npu_reshape_and_cache",
-    "npu_attention_update",
     "npu_fused_infer_attention_score",
     "npu_fused_infer_attention_score_v2",
+    "npu_fusion_attention_grad_v3",
+    "npu_fusion_attention_v3",
     "npu_incre_flash_attention",
     "npu_prompt_flash_attention",
     "npu_scatter_pa_kv_cache",
@@ -29,6 +30,7 @@ globals().update({name: ops.packet(name) for name in _OPERATORS})
 
 __all__ = [
     *_OPERATORS,
+    *(name for name in vars(ops.names) if not name.startswith("_")),
     "_C",
     "_inductor",
     "contrib",
@@ -36,9 +38,6 @@ __all__ = [
     "npu",
     "optim",
     "profiler",
-    "npu_fusion_attention",
-    "print_npugraph_tensor",
-    "save_npugraph_tensor",
     "utils",
 ]
 

@@ -52,10 +52,16 @@ def test_format_1_has_not_changed():
 
 
 def test_the_inner_operators_that_stored_packages_call_keep_their_arguments():
-    """`npu_fusion_attention` is traced into these. They may gain arguments that have defaults."""
+    """Public operators are traced into these. They may gain arguments that have defaults."""
     for operator, arguments in {
         "attention": "query key value hidden query_lengths key_lengths causality scale dropout_p",
+        "dropout_key": "like seed offset",
+        "integer_product": "x weight bias scale row_scale offset activation dtype",
+        "product_by_depth": "x weight groups kind",
+        "product_by_rows": "x weights groups kind bias scale row_scale offset activation dtype",
         "sequence_major": "lse lengths",
+        "training_attention": """query key value pse hidden sink dropout_mask dropout_key heads
+            layout query_lengths key_lengths mode before after prefix scale keep_prob""",
     }.items():
         schema = getattr(torch.ops.anynpu, operator).default._schema
         required = [each.name for each in schema.arguments if not each.has_default_value()]

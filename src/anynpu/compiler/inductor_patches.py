@@ -15,7 +15,7 @@ from torch._inductor.utils import is_gpu
 from torch._inductor.virtualized import V
 from torch.fx import GraphModule
 
-from anynpu import engines
+from anynpu import engines, ops
 from anynpu.compiler import fakes, user_kernels
 from anynpu.compiler.boundary import TracedBoundary
 from anynpu.compiler.compiled_graph import CompiledNpuGraph, without_cuda_graphs
@@ -99,7 +99,9 @@ class _EngineInCacheKey(CustomGraphModulePass):
         pass
 
     def uuid(self) -> bytes:
-        sources = tuple(sorted(map(str, Path(__file__).parent.rglob("*.py"))))
+        # Operators are traced through, so their definitions are part of what was compiled.
+        folders = (Path(__file__).parent, Path(ops.__file__).parent)
+        sources = tuple(sorted(str(path) for each in folders for path in each.rglob("*.py")))
         return get_hash_for_files(
             sources, extra=f"{engines.current().identity()}{session.settings()}"
         )

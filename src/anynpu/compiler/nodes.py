@@ -50,10 +50,11 @@ def draws_numbers(node: Node) -> bool:
         return False
     assert isinstance(node.target, OpOverload)
     schema = node.target._schema
-    if any(argument.name == "dropout_p" for argument in schema.arguments):
-        dropout = by_name(node.target, node.args, node.kwargs).get("dropout_p", 0)
-        return dropout != 0 and not schema.name.endswith("_backward")
-    return True
+    names = {argument.name for argument in schema.arguments}
+    given = by_name(node.target, node.args, node.kwargs)
+    if "dropout_p" in names:
+        return given.get("dropout_p", 0) != 0 and not schema.name.endswith("_backward")
+    return "keep_prob" not in names or given.get("keep_prob", 1) != 1
 
 
 def returns_seed_on_host(node: Node) -> bool:

@@ -1,23 +1,29 @@
 """Declares operators on import, and gives them to PyTorch only when the device is activated.
 
-Schemas come from type annotations. `torch.library.custom_op` would do the same, but it registers
-at once and imports Dynamo on its first call.
+`torch.library.custom_op` would register at once, and import Dynamo on its first call.
 """
 
 import functools
+import importlib
 from collections.abc import Callable
-from typing import Any, ParamSpec, TypeVar
+from typing import Any, ParamSpec, TypeVar, cast
 
 import torch
+from torch._subclasses.functional_tensor import FunctionalTensorMode
 
 from anynpu import engines
 from anynpu.device.dynamo import never_compile
+from anynpu.native import kernels
+from anynpu.ops import gradients
+from anynpu.ops.schemas import schema_of
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
 
 _declarations: list[Callable[[], None]] = []
 _host_operators: set[str] = set()
+# What each fused kernel computes, in plain PyTorch: a table of decompositions.
+definitions: dict[torch._ops.OpOverload, Callable[..., Any]] = {}
 
 
 def register() -> None:
@@ -27,47 +33,127 @@ def register() -> None:
 
 def public_operator(function: Callable[_P, _R]) -> Callable[_P, _R]:
     """Makes `function` an operator of `torch.ops.npu`. Autograd and tracing see the calls in it."""
+    return _composite(function, True, {"default": {}})
+
+
+def forward_only_operator(function: Callable[_P, _R]) -> Callable[_P, _R]:
+    """The same for an operator that has no backward pass. It may write to its own temporaries."""
+    return _composite(function, False, {"default": {}})
+
+
+def overloaded_operator(
+    *, has_backward: bool, **overloads: dict[str, Any]
+) -> Callable[[Callable[_P, _R]], Callable[_P, _R]]:
+    """Either of those. Each overload gives the annotations in which it differs.
+
+    PyTorch tries them in order. Put one that takes a tensor first: a failed match quotes the value.
+    """
+    return lambda function: _composite(function, has_backward, overloads)
+
+
+def _composite(
+    function: Callable[_P, _R], has_backward: bool, overloads: dict[str, dict[str, Any]]
+) -> Callable[_P, _R]:
+    operators, name = torch.ops.npu, function.__name__
+
+    def run(*args: Any, **kwargs: Any) -> Any:
+        with torch._C._DisableAutocast():
+            if has_backward or not gradients.is_recorded(*args, **kwargs):
+                return function(*args, **kwargs)
+            return gradients.call_without_backward(function, args, kwargs)
 
     def declare() -> None:
-        _define("npu", function).impl(function.__name__, function, "CompositeImplicitAutograd")
+        never_compile(run)
+        for overload, annotations in overloads.items():
+            full_name = f"{name}.{overload}".removesuffix(".default")
+            library = _define("npu", full_name + schema_of(function, **annotations))
+            library.impl(full_name, run, "CompositeImplicitAutograd")
 
     _declarations.append(declare)
-    return _caller("npu", function)
+
+    @functools.wraps(function)
+    def call(*args: _P.args, **kwargs: _P.kwargs) -> _R:
+        check_active(name)
+        return getattr(operators, name)(*args, **kwargs)
+
+    return call
 
 
 def engine_kernel(
-    *,
-    meta: Callable[..., Any],
-    backward: Callable[..., Any] | None = None,
-    setup_context: Callable[..., None] | None = None,
-    tags: tuple[torch.Tag, ...] = (),
+    *, meta: Callable[..., Any], cuda: str = "", schema: str = "", tags: tuple[torch.Tag, ...] = ()
 ) -> Callable[[Callable[_P, _R]], Callable[_P, _R]]:
     """Makes a function of engine tensors an operator of `torch.ops.anynpu`.
 
     The core forwards npu tensors to it as it does to aten's kernels: it is one task on a stream,
-    and one opaque call in compiled code. `meta` must give its results' shapes and strides.
+    and one opaque call in compiled code. `meta` must give its results' shapes and strides. `cuda`
+    may name a module of ops/cuda/, whose function of the same name then serves that engine.
     """
 
     def decorate(function: Callable[_P, _R]) -> Callable[_P, _R]:
+        def run_on_cuda(*args: Any) -> Any:
+            return _cuda_kernel(cuda, function.__name__)(*args)
+
         def declare() -> None:
-            name = function.__name__
-            library = _define("anynpu", function, tags)
-            never_compile(function)
-            library.impl(name, function, engines.current().name.upper())
-            library.impl(name, meta, "Meta")
-            if backward:
-                torch.library.register_autograd(
-                    f"anynpu::{name}", backward, setup_context=setup_context, lib=library
-                )
+            kernel = run_on_cuda if cuda and engines.current().name == "cuda" else function
+            _define_kernel(function.__name__, schema or schema_of(function), kernel, meta, tags)
 
         _declarations.append(declare)
-        return _caller("anynpu", function)
+        return _kernel_caller(function, is_native=False)
 
     return decorate
 
 
+def fused_kernel(
+    *,
+    meta: Callable[..., Any],
+    cuda: str,
+    cpu: Callable[..., Any] | None = None,
+    fuses_on_cuda: bool = True,
+) -> Callable[[Callable[_P, _R]], Callable[_P, _R]]:
+    """An engine kernel whose function is only its definition, which compilers fuse in its place.
+
+    Eager code on cpu runs `cpu`, or else C++ in native/kernels/operators/. The CUDA kernel never
+    gets an empty first argument, and may return NotImplemented. The definition does those cases.
+    """
+
+    def decorate(definition: Callable[_P, _R]) -> Callable[_P, _R]:
+        name = definition.__name__
+
+        def run_on_cuda(*args: Any) -> Any:
+            results = _cuda_kernel(cuda, name)(*args) if args[0].numel() else NotImplemented
+            return cast(Any, definition)(*args) if results is NotImplemented else results
+
+        def declare() -> None:
+            on_cuda = engines.current().name == "cuda"
+            _define_kernel(name, schema_of(definition), run_on_cuda if on_cuda else cpu, meta)
+            if fuses_on_cuda or not on_cuda:
+                definitions[getattr(torch.ops.anynpu, name).default] = definition
+                trace_as(f"anynpu::{name}", definition)
+
+        _declarations.append(declare)
+        return _kernel_caller(definition, is_native=cpu is None)
+
+    return decorate
+
+
+def trace_as(operator: str, function: Callable[..., Any]) -> None:
+    """Has AOTAutograd, and so every compiler, trace `function` where `operator` is called."""
+
+    def rule(mode: FunctionalTensorMode, _op: Any, _types: Any, args: Any, kwargs: Any) -> Any:
+        with mode:
+            return function(*args, **kwargs)
+
+    library = _library(operator.partition("::")[0])
+    torch.library.register_torch_dispatch(operator, FunctionalTensorMode, rule, lib=library)
+
+
 def device_operator(
-    schema: str, *, fake: Callable[..., Any]
+    schema: str,
+    *,
+    fake: Callable[..., Any],
+    namespace: str = "npu",
+    tags: tuple[torch.Tag, ...] = (),
+    reads_host_tensors: bool = False,
 ) -> Callable[[Callable[_P, _R]], Callable[_P, _R]]:
     """Makes a function of npu tensors the kernel of an operator of `torch.ops.npu`.
 
@@ -78,11 +164,13 @@ def device_operator(
 
     def decorate(function: Callable[_P, _R]) -> Callable[_P, _R]:
         def declare() -> None:
-            library, name = _library("npu"), schema.partition("(")[0]
-            library.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
+            library, name = _define(namespace, schema, tags), schema.partition("(")[0]
             never_compile(function)
             library.impl(name, function, "CompositeExplicitAutograd")
-            library.impl(name, fake, "Meta")
+            if reads_host_tensors:  # fake mode refuses two devices for a plain meta kernel
+                torch.library.register_fake(f"{namespace}::{name}", fake, lib=library)
+            else:
+                library.impl(name, fake, "Meta")
 
         _declarations.append(declare)
         return function
@@ -110,7 +198,7 @@ def host_operator(name: str) -> Callable[[Callable[_P, None]], Callable[_P, None
 
     def decorate(function: Callable[_P, None]) -> Callable[_P, None]:
         def declare() -> None:
-            library = _define("npu", function, name=name)
+            library = _define("npu", name + schema_of(function))
             library.impl(name, function, "CompositeExplicitAutograd")
             library.impl(name, lambda *_, **__: None, "Meta")
             library._register_effectful_op(f"npu::{name}", torch.library.EffectType.ORDERED)
@@ -138,21 +226,41 @@ def _library(namespace: str) -> torch.library.Library:
     return torch.library.Library(namespace, "FRAGMENT")
 
 
-def _define(
-    namespace: str, function: Callable[..., Any], tags: tuple[torch.Tag, ...] = (), name: str = ""
-) -> torch.library.Library:
-    schema = (name or function.__name__) + torch.library.infer_schema(function, mutates_args=())
+def _define(namespace: str, schema: str, tags: tuple[torch.Tag, ...] = ()) -> torch.library.Library:
     library = _library(namespace)
     library.define(schema, tags=(torch.Tag.pt2_compliant_tag, *tags))
     return library
 
 
-def _caller(namespace: str, function: Callable[_P, _R]) -> Callable[_P, _R]:
-    operators, name = getattr(torch.ops, namespace), function.__name__
+def _define_kernel(
+    name: str,
+    schema: str,
+    kernel: Callable[..., Any] | None,
+    meta: Callable[..., Any],
+    tags: tuple[torch.Tag, ...] = (),
+) -> None:
+    library = _define("anynpu", name + schema, tags)
+    library.impl(name, meta, "Meta")
+    if kernel:
+        never_compile(kernel)
+        library.impl(name, kernel, engines.current().name.upper())
+
+
+@functools.cache
+def _cuda_kernel(module: str, name: str) -> Callable[..., Any]:
+    """Imported on first use, since Triton takes time."""
+    return getattr(importlib.import_module(f"anynpu.ops.cuda.{module}"), name)
+
+
+def _kernel_caller(function: Callable[_P, _R], is_native: bool) -> Callable[_P, _R]:
+    @functools.cache
+    def operator() -> Callable[_P, _R]:
+        if is_native and engines.current().name == "cpu":
+            kernels.load()
+        return getattr(torch.ops.anynpu, function.__name__).default
 
     @functools.wraps(function)
     def call(*args: _P.args, **kwargs: _P.kwargs) -> _R:
-        check_active(name)
-        return getattr(operators, name)(*args, **kwargs)
+        return operator()(*args, **kwargs)
 
     return call

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from anynpu.ops.formats import Format
+from anynpu.ops.formats import Format, npu_format_cast_
 from anynpu.testing.environment import get_npu_device
 
 _Device = str | torch.device | None
@@ -41,5 +41,6 @@ def create_dtype_tensor(
 
 
 def _with_npu_copy(values: Tensor, npu_format: int, device: _Device) -> tuple[Tensor, Tensor]:
-    Format(npu_format)  # raises if it is unknown; a known one has no effect on the data
-    return values, values.to(get_npu_device() if device is None else device, copy=True)
+    wanted = Format(npu_format)
+    copy = values.to(get_npu_device() if device is None else device, copy=True)
+    return values, npu_format_cast_(copy, wanted) if copy.device.type == "npu" else copy

@@ -89,7 +89,8 @@ void attend_on_cpu(const Tensor& out, const OptionalTensor& lse, const Tensor& q
                    const OptionalTensor& hidden, const OptionalTensor& bias,
                    const OptionalTensor& sinks, const OptionalTensor& key_scale,
                    const OptionalTensor& value_scale, const OptionalTensor& query_scale,
-                   const OptionalTensor& score_scale, const OptionalTensor& key_padding) {
+                   const OptionalTensor& score_scale, const OptionalTensor& key_padding,
+                   const OptionalTensor& maxima, const OptionalTensor& totals) {
   std::vector<Tensor> copies;
   auto floats = [&](const OptionalTensor& tensor) {
     View view = view_of(tensor);
@@ -99,6 +100,8 @@ void attend_on_cpu(const Tensor& out, const OptionalTensor& lse, const Tensor& q
   Problem problem{
       .out = view_of(out),
       .lse = view_of(lse),
+      .maxima = view_of(maxima),
+      .totals = view_of(totals),
       .query = view_of(query),
       .query_rope = view_of(query_rope),
       .key = Cache(view_of(key)),
@@ -138,7 +141,8 @@ TORCH_LIBRARY_FRAGMENT(anynpu, library) {
       "Tensor? key_lengths_on_device, int key_limit, Tensor? block_table, Tensor? query_rope, "
       "Tensor? key_rope, int before, int after, bool from_end, Tensor? hidden, Tensor? bias, "
       "Tensor? sinks, Tensor? key_scale, Tensor? value_scale, Tensor? query_scale, "
-      "Tensor? score_scale, Tensor? key_padding) -> ()");
+      "Tensor? score_scale, Tensor? key_padding, Tensor(c!)? maxima=None, "
+      "Tensor(d!)? totals=None) -> ()");
   library.impl("attend", c10::kCPU, &attend_on_cpu);
   library.impl("attend", c10::kMeta, torch::CppFunction::makeFromBoxedFunction<&do_nothing>());
   library.impl("attend", c10::kAutograd, torch::CppFunction::makeFallthrough());

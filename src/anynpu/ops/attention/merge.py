@@ -7,12 +7,12 @@ import torch
 from torch import Tensor
 
 from anynpu.ops.checks import Checks
-from anynpu.ops.registry import public_operator
+from anynpu.ops.registry import forward_only_operator, fused_kernel
 
 _check = Checks("npu_attention_update")
 
 
-@public_operator
+@forward_only_operator
 def npu_attention_update(
     lse: Sequence[Tensor], local_out: Sequence[Tensor], update_type: int
 ) -> tuple[Tensor, Tensor]:
@@ -23,13 +23,21 @@ def npu_attention_update(
     with no keys in that part, whose output is ignored. A row with none in any part gets 0 and +inf.
     """
     _check_parts(lse, local_out, update_type)
-    scores = torch.stack(list(lse)).unsqueeze(-1)
+    return merge_parts(torch.stack(list(lse)), local_out)
+
+
+def empty_results(lse: Tensor, parts: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
+    return parts[0].new_empty(parts[0].shape), lse.new_empty(lse.size(1))
+
+
+@fused_kernel(meta=empty_results, cuda="merge")
+def merge_parts(lse: Tensor, parts: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
+    scores = lse.unsqueeze(2)
     empty = scores.isinf()
     scores = scores.masked_fill(empty, -math.inf)
     total = scores.logsumexp(0).masked_fill(empty.all(0), math.inf)
-    weights = (scores - total).exp()
-    parts = torch.stack(list(local_out)).masked_fill(empty, 0)
-    return (weights * parts).sum(0).to(parts.dtype), total.squeeze(-1)
+    terms = (scores - total).exp() * torch.stack(list(parts)).masked_fill(empty, 0)
+    return terms.sum(0).to(parts[0].dtype).contiguous(), total.squeeze(1)
 
 
 def _check_parts(lse: Sequence[Tensor], local_out: Sequence[Tensor], update_type: int) -> None:

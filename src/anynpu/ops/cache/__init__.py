@@ -1,1 +1,6 @@
-"""Writes to a paged KV cache. operators.py checks a call, and launch.py gives it to a kernel."""
+"""Writes to KV caches.
+
+operators.py   paged keys and values. launch.py gives a call to a kernel
+scatter.py     rows at any indices
+latent.py      the keys of latent attention
+"""

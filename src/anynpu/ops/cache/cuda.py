@@ -8,7 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 # The kernel only moves bits, so one integer type serves every type of its size.
-_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+SAME_SIZE_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _MOST_CHANNELS = 1024  # for one program
 
 
@@ -68,7 +68,7 @@ def write_cache(
     strided = [
         argument
         for each in (key, key_pool, value, value_pool)
-        for argument in (each.view(_INTEGERS[each.itemsize]), each.stride())
+        for argument in (each.view(SAME_SIZE_INTEGERS[each.itemsize]), each.stride())
     ]
     write_rows[slots.numel(), triton.cdiv(channels, tile)](
         *strided, slots, slots.stride(0), blocks * block_size, *shapes, block_size, tile

@@ -45,7 +45,9 @@ struct Cache {
 };
 
 struct Problem {
-  View out, lse, query, query_rope;
+  View out, lse;
+  View maxima, totals;  // the two parts of `lse`, which training returns
+  View query, query_rope;
   Cache key, key_rope, value;
   View block_table, hidden, bias, sinks, key_scale, value_scale, query_scale;
   float scale;

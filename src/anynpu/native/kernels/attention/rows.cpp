@@ -82,6 +82,7 @@ void Row::write(Softmax softmax, Floats* sum) const {
   bool is_empty = total == 0;
   if (is_empty) {
     std::fill_n(sum, problem_.value.vectors, Floats{});
+    if (problem_.sinks) highest = number_at(problem_.sinks, head_), total = 1;
   } else {
     float factor = 1;
     if (problem_.sinks) {
@@ -99,6 +100,10 @@ void Row::write(Softmax softmax, Floats* sum) const {
   if (problem_.lse) {
     *reinterpret_cast<float*>(problem_.lse.at(entry, token, head_)) =
         is_empty ? kInfinity : highest + std::log(total);
+  }
+  if (problem_.maxima) {
+    *reinterpret_cast<float*>(problem_.maxima.at(entry, token, head_)) = highest;
+    *reinterpret_cast<float*>(problem_.totals.at(entry, token, head_)) = total;
   }
 }
 

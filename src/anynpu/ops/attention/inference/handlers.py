@@ -64,6 +64,15 @@ class PagedAttentionHandler(NpuGraphOpHandler):
     UPDATE_SPECS: ClassVar[_Specs] = {"_npu_paged_attention.default": [("arg", 7, "context_lens")]}
 
 
+@register_npu_graph_handler("npu_multi_head_latent_attention.out")
+class LatentAttentionHandler(NpuGraphOpHandler):
+    """torch_npu has this handler built in. Here the operator must come from another package."""
+
+    UPDATE_SPECS: ClassVar[_Specs] = {
+        "npu_multi_head_latent_attention.out": [("arg", 5, "context_lens")]
+    }
+
+
 def fused_infer_attention_score_out_graph(
     stream: torch.Stream,
     handle: groups.TaskGroupHandle,

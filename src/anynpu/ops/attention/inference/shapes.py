@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from anynpu.ops import dtypes
 from anynpu.ops.attention import layouts
 from anynpu.ops.attention.inference.arguments import Arguments
 from anynpu.ops.checks import FLOATS
@@ -20,15 +21,7 @@ _PICK_AXES = {
     for name in LAYOUTS
     for layout in name.split("_")
 }
-# An operator gets a dtype as its number in PyTorch's C++.
-_OUT_DTYPES = {
-    1: torch.int8,
-    5: torch.float16,
-    6: torch.float32,
-    15: torch.bfloat16,
-    23: torch.float8_e5m2,
-    24: torch.float8_e4m3fn,
-}
+_OUT_DTYPES = (torch.int8, *FLOATS, torch.float8_e5m2, torch.float8_e4m3fn)
 
 
 class Shapes(NamedTuple):
@@ -141,12 +134,12 @@ def out_dtype(given: Arguments) -> torch.dtype:
     if not quantizes and dtype != torch.int8:
         return dtype
     if given.out_dtype is not None:
-        if given.out_dtype not in _OUT_DTYPES:
+        if dtypes.BY_NUMBER.get(given.out_dtype) not in _OUT_DTYPES:
             given.fail(
-                f"out_dtype must be one of {', '.join(map(str, _OUT_DTYPES.values()))}, but is "
-                f"the type numbered {given.out_dtype}"
+                f"out_dtype must be one of {', '.join(map(str, _OUT_DTYPES))}, but is the type "
+                f"numbered {given.out_dtype}"
             )
-        return _OUT_DTYPES[given.out_dtype]
+        return dtypes.BY_NUMBER[given.out_dtype]
     if quantizes:
         return torch.int8
     return torch.float16 if given.query_rope is None else given.query_rope.dtype

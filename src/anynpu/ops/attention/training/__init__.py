@@ -1,7 +1,9 @@
-"""`npu_fusion_attention`, which has a backward pass and runs on PyTorch's own kernels.
+"""Attention for training: `npu_fusion_attention`, its gradient, and their forms for graphs.
 
-fusion.py      its contract
-operators.py   the differentiable operator under it, and the choice of a kernel
-pieces.py      packed sequences and bottom-right masks, for kernels that lack them
-cpu.py, cuda.py, blockwise.py   the kernels, which problem.py describes
+fusion.py, v3.py   the operators. contract.py checks a call, and dropout.py gives it a key
+operators.py       the two engine kernels under them
+problem.py         what those are asked
+blockwise.py       the definition, which also does what no fused kernel does
+cpu.py, cuda.py    each engine's choice of kernels
+stored.py          what older packages call
 """

@@ -1,116 +1,85 @@
-"""Attention as differentiable operators on the engine. problem.py describes the arguments."""
+"""Attention as two engine kernels. Their tensors are in the caller's layout, so none is copied."""
 
+import functools
+import importlib
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
-from anynpu.ops.attention.training.blockwise import Blockwise
-from anynpu.ops.attention.training.cpu import CpuFlash
-from anynpu.ops.attention.training.cuda import Flash, MemoryEfficient
-from anynpu.ops.attention.training.pieces import InPieces
-from anynpu.ops.attention.training.problem import ALIGNMENT, Gradients, Problem, Result
+from anynpu import engines
+from anynpu.ops.attention import layouts
+from anynpu.ops.attention.training import blockwise
+from anynpu.ops.attention.training.problem import Backward, Call, Forward, Problem
 from anynpu.ops.registry import engine_kernel
+from anynpu.ops.schemas import arguments_of
 
 
-def _choose_kernel(problem: Problem) -> Flash | InPieces:
-    """Depends on nothing that can change between the forward and the backward pass."""
-    on_gpu = problem.query.is_cuda
-    # Fused kernels may scale after they mask, which only a positive scale survives.
-    if problem.scale > 0:
-        if on_gpu and Flash.accepts(problem):
-            return Flash()
-        if on_gpu and not problem.dropout_p and MemoryEfficient.accepts(problem):
-            return InPieces(MemoryEfficient())
-        if not on_gpu and not problem.dropout_p:
-            return InPieces(CpuFlash())
-    # A CPU's blocks should stay in its cache, and a GPU's should outlast their launches.
-    return InPieces(Blockwise(block_scores=2**25 if on_gpu else 2**18))
+@functools.cache
+def _fused_kernels() -> Any:
+    """Imported on first use, since Triton takes time."""
+    return importlib.import_module(f"{__package__}.{engines.current().name}")
 
 
-def _aligned(*tensors: Tensor) -> list[Tensor]:
-    """Fused kernels read whole vectors from the rows, and check little."""
-
-    def is_aligned(tensor: Tensor) -> bool:
-        *outer, inner = tensor.stride()
-        strides_fit = inner == 1 and all(step and step % ALIGNMENT == 0 for step in outer)
-        return strides_fit and tensor.data_ptr() % 16 == 0
-
-    return [t if is_aligned(t) else t.clone(memory_format=torch.contiguous_format) for t in tensors]
+def empty_results(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
+    call = Call(*arguments)
+    query, _, value = call.inputs()
+    batch, queries, heads, _ = query.shape
+    last = value.size(3) * (heads if call.layout.endswith("H") else 1)
+    maxima = query.new_empty(batch, heads, queries, dtype=torch.float32)
+    return query.new_empty(*call.query.shape[:-1], last), maxima, torch.empty_like(maxima)
 
 
-def _attention_meta(query: Tensor, *_: Any) -> tuple[Tensor, Tensor, Tensor]:
-    batch, queries, heads = query.shape[:3]
-    lse = query.new_empty(batch, heads, queries, dtype=torch.float32)
-    return query.new_empty(query.shape), lse, query.new_empty(2, dtype=torch.int64)
+def run_forward(call: Call) -> tuple[Tensor, Tensor, Tensor]:
+    """Takes engine tensors."""
+    problem, (out, maxima, totals) = Problem.of(call), empty_results(*call)
+    results = Forward(layouts.to_bsnd(out, call.layout, call.heads), maxima, totals)
+    (blockwise if problem.is_empty else _fused_kernels()).forward(problem, results)
+    return out, maxima, totals
 
 
-def _save_for_backward(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
-    ctx.save_for_backward(*output, *inputs[:4])
-    ctx.options = inputs[4:]
-    ctx.mark_non_differentiable(*output[1:])
+@engine_kernel(meta=empty_results, schema=f"({arguments_of(Call)}) -> (Tensor, Tensor, Tensor)")
+def training_attention(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
+    """Takes a `Call`. Returns the output, and the maxima and totals of a `Forward`."""
+    return run_forward(Call(*arguments))
 
 
-@once_differentiable
-def _differentiate(ctx: Any, grad: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
-    gradients = attention_backward(grad, *ctx.saved_tensors, *ctx.options)
-    return *gradients, None, *(None for _ in ctx.options)
+def empty_gradients(call: Call, wants_pse: bool) -> tuple[Tensor, ...]:
+    inputs = (call.query, call.key, call.value, call.pse if wants_pse else None, call.sink)
+    return tuple(call.query.new_empty(0) if t is None else t.new_empty(t.shape) for t in inputs)
 
 
-# With this tag and a `dropout_p` above 0, the core sets the engine's generator from the npu's.
 @engine_kernel(
-    meta=_attention_meta,
-    backward=_differentiate,
-    setup_context=_save_for_backward,
-    tags=(torch.Tag.nondeterministic_seeded,),
+    meta=lambda _, __, ___, wants_pse, *call: empty_gradients(Call(*call), wants_pse),
+    schema=f"(Tensor grad, Tensor out, Tensor lse, bool wants_pse, {arguments_of(Call)}) -> "
+    "(Tensor, Tensor, Tensor, Tensor, Tensor)",
 )
-def attention(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    hidden: Tensor | None,
-    query_lengths: Sequence[int] | None,
-    key_lengths: Sequence[int] | None,
-    causality: str,
-    scale: float,
-    dropout_p: float,
-) -> tuple[Tensor, Tensor, Tensor]:
-    query, key, value = _aligned(query, key, value)
-    problem = Problem(
-        query, key, value, hidden, query_lengths, key_lengths, causality, scale, dropout_p
+def training_attention_backward(
+    grad: Tensor, out: Tensor, lse: Tensor, wants_pse: bool, *arguments: Any
+) -> tuple[Tensor, ...]:
+    """The gradients of query, key, value, pse and sink. Those that there are none of are empty."""
+    call = Call(*arguments)
+    problem, pse = Problem.of(call), call.pse if wants_pse else None
+    given = Backward(
+        layouts.to_bsnd(grad.contiguous(), call.layout, call.heads),
+        layouts.to_bsnd(out.contiguous(), call.layout, call.heads),
+        lse.contiguous(),
+        None if pse is None else pse.new_zeros(pse.shape, dtype=torch.float32),
     )
-    out, lse, seed = _choose_kernel(problem).forward(problem)
-    return out.contiguous(), lse.contiguous(), seed
+    gradients = (blockwise if problem.is_empty else _fused_kernels()).backward(problem, given)
+    grad_pse, grad_sink = grad.new_empty(0), grad.new_empty(0)
+    if pse is not None and given.grad_pse is not None:
+        grad_pse = given.grad_pse.to(pse.dtype)
+    if call.sink is not None:
+        weights = (call.sink[:, None] - given.lse).exp_()
+        grad_sink = weights.mul_(given.mean_grad_weights()).sum((0, 2)).neg_().to(call.sink.dtype)
+    return *(layouts.from_bsnd(g, call.layout).contiguous() for g in gradients), grad_pse, grad_sink
 
 
-def _attention_backward_meta(*arguments: Any) -> tuple[Tensor, ...]:
-    return tuple(tensor.new_empty(tensor.shape) for tensor in arguments[4:7])
-
-
-@engine_kernel(meta=_attention_backward_meta)
-def attention_backward(
-    grad: Tensor,
-    out: Tensor,
-    lse: Tensor,
-    seed: Tensor,
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    hidden: Tensor | None,
-    query_lengths: Sequence[int] | None,
-    key_lengths: Sequence[int] | None,
-    causality: str,
-    scale: float,
-    dropout_p: float,
-) -> Gradients:
-    grad, query, key, value = _aligned(grad.contiguous(), query, key, value)
-    problem = Problem(
-        query, key, value, hidden, query_lengths, key_lengths, causality, scale, dropout_p
-    )
-    query, key, value = _choose_kernel(problem).backward(problem, Result(out, lse, seed), grad)
-    return query.contiguous(), key.contiguous(), value.contiguous()
+def log_sum_exp(maxima: Tensor, totals: Tensor) -> Tensor:
+    """As a `Backward` wants it."""
+    return (maxima + totals.log()).masked_fill_(totals == 0, torch.inf)
 
 
 @engine_kernel(meta=lambda lse, lengths: lse.new_empty(lse.numel()))

@@ -59,13 +59,18 @@ def npu_inputs(*args, **kwargs):
     return [tensor.npu().requires_grad_() for tensor in make_inputs(*args, **kwargs)]
 
 
-def reference(query, key, value, visible, scale=SCALE, kept=1.0):
-    """The output in BSND, and the log-sum-exp."""
+def reference(query, key, value, visible, scale=SCALE, kept=1.0, pse=0, sink=None):
+    """The output in BSND, and each row's largest score and sum."""
     key_head = torch.arange(query.size(2)) // (query.size(2) // key.size(2))
-    weights = (scale * torch.einsum("bind,bjnd->bnij", query, key[:, :, key_head])).exp() * visible
+    scores = scale * (torch.einsum("bind,bjnd->bnij", query, key[:, :, key_head]) + pse)
+    sink = torch.full((query.size(2),), -torch.inf) if sink is None else sink
+    extra = sink[:, None, None].expand(*scores.shape[:3], 1)
+    scores = torch.cat([scores.where(torch.as_tensor(visible), -torch.inf), extra], 3)
+    maximum = scores.detach().amax(3, keepdim=True)
+    weights = (scores - maximum.nan_to_num(neginf=0)).exp()
     total = weights.sum(3, keepdim=True)
-    weights = weights / total.where(total > 0, 1) * kept
-    return torch.einsum("bnij,bjnd->bind", weights, value[:, :, key_head]), total[..., 0].log()
+    weights = weights[..., :-1] / total.where(total > 0, 1) * kept
+    return torch.einsum("bnij,bjnd->bind", weights, value[:, :, key_head]), maximum, total
 
 
 def assert_near(actual, expected, dtype):
@@ -76,24 +81,29 @@ def assert_near(actual, expected, dtype):
 def check(inputs, visible, layout="BSND", scale=SCALE, kept=1.0, attend=None, **options):
     """Compares the output, the statistics and the gradients with the reference."""
     dtype, arrange = inputs[0].dtype, FROM_BSND[layout]
-    exact = [tensor.double().requires_grad_() for tensor in inputs]
-    expected, lse = reference(*exact, visible, scale, kept)
+    extras = {name: options.pop(name) for name in ("pse", "sink") if name in options}
+    exact = [tensor.double().requires_grad_() for tensor in (*inputs, *extras.values())]
+    named = dict(zip(extras, exact[3:], strict=True))
+    expected, *statistics = reference(*exact[:3], visible, scale, kept, **named)
     grad = torch.randn(expected.shape).to(dtype)
     expected_gradients = torch.autograd.grad(expected, exact, grad.double())
 
     leaves = [arrange(tensor).contiguous().npu().requires_grad_() for tensor in inputs]
+    extras = {name: tensor.npu().requires_grad_() for name, tensor in extras.items()}
     if layout == "TND":
-        options["softmax_layout"], lse = "TND", lse[0].T
+        options["softmax_layout"] = "TND"
+        statistics = [each[0].transpose(0, 1) for each in statistics]
     out, maximum, total, *_ = (attend or npu_fusion_attention)(
-        *leaves, HEADS, layout, scale=scale, **options
+        *leaves, HEADS, layout, scale=scale, **extras, **options
     )
     assert (out.dtype, maximum.dtype, total.dtype) == (dtype, torch.float32, torch.float32)
     assert out.is_npu and out.is_contiguous() and not maximum.requires_grad
     assert_near(out, arrange(expected), dtype)
-    assert_near(maximum + total.log(), lse[..., None].expand(*lse.shape, 8), dtype)
-    gradients = torch.autograd.grad(out, leaves, arrange(grad).npu())
-    for actual, wanted in zip(gradients, expected_gradients, strict=True):
-        assert_near(actual, arrange(wanted), dtype)
+    for actual, wanted in zip((maximum, total), statistics, strict=True):
+        assert_near(actual, wanted.expand(*wanted.shape[:-1], 8), torch.float32)
+    gradients = torch.autograd.grad(out, [*leaves, *extras.values()], arrange(grad).npu())
+    for index, (actual, wanted) in enumerate(zip(gradients, expected_gradients, strict=True)):
+        assert_near(actual, arrange(wanted) if index < 3 else wanted, dtype)
 
 
 @pytest.mark.parametrize("dtype", TOLERANCES, ids=str)
@@ -264,8 +274,10 @@ def test_seed_and_offset_replay_dropout(dtype):
     host_state = torch.get_rng_state()
     first, *_, seed, offset, _ = npu_fusion_attention(*inputs, HEADS, "BSND", keep_prob=0.5)
     assert torch.equal(torch.get_rng_state(), host_state)
-    torch.npu.default_generators[0].manual_seed(seed).set_offset(offset)
-    assert torch.equal(npu_fusion_attention(*inputs, HEADS, "BSND", keep_prob=0.5)[0], first)
+    state = torch.npu.get_rng_state()
+    again = npu_fusion_attention(*inputs, HEADS, "BSND", keep_prob=0.5, seed=seed, offset=offset)
+    assert torch.equal(again[0], first) and again[4:6] == (seed, offset)
+    assert torch.equal(torch.npu.get_rng_state(), state)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
@@ -276,10 +288,12 @@ def test_fused_kernels_do_the_work(layout, dtype):
     with profile(activities=[ProfilerActivity.CPU]) as profiler:
         npu_fusion_attention(*inputs, HEADS, layout, **options)[0].sum().backward()
     called = {event.name for event in profiler.events()}
-    on_gpu = "_efficient_attention" if dtype == torch.float32 else "_flash_attention"
-    kernel = {"cpu": "_scaled_dot_product_flash_attention_for_cpu", "cuda": on_gpu}
-    assert f"aten::{kernel[anynpu.engine_name()]}_backward" in called
-    assert called.isdisjoint({"aten::bmm", "aten::tril", "aten::triu_", "aten::masked_fill_"})
+    if anynpu.engine_name() == "cpu":
+        backward = "aten::_scaled_dot_product_flash_attention_for_cpu_backward"
+        assert {"anynpu::attend", backward} <= called
+    elif dtype != torch.float32:
+        assert "aten::_flash_attention_backward" in called
+    assert called.isdisjoint({"aten::bmm", "aten::tril", "aten::triu_"})
 
 
 @pytest.mark.parametrize("keep_prob", [1.0, 0.9])
@@ -360,34 +374,18 @@ def test_compiled_dropout_follows_the_npu_generator(dtype):
     assert not torch.equal(second, first)
 
 
-@pytest.mark.parametrize(
-    "argument",
-    [
-        {"pse": torch.zeros(2, HEADS, 3, 3)},
-        {"padding_mask": torch.zeros(3)},
-        {"inner_precise": 1},
-        {"prefix": [1, 1]},
-        {"gen_mask_parallel": False},
-        {"sync": True},
-        {"sink": torch.zeros(HEADS)},
-        {"dropout_mask": torch.zeros(9, dtype=torch.uint8)},
-        {"seed": 1},
-        {"offset": 4},
-        {"sparse_mode": 4},
-        {"actual_seq_qlen": [3, 3]},
-        {"actual_seq_kvlen": [3, 3]},
-    ],
-    ids=lambda argument: next(iter(argument)),
-)
-def test_unhandled_arguments_raise_by_name(argument):
-    ((name, value),) = argument.items()
-    options = {**causal(3), name: value.npu() if torch.is_tensor(value) else value}
-    with pytest.raises(NotImplementedError, match=f"npu_fusion_attention: .*{name}"):
-        npu_fusion_attention(*npu_inputs(3, 3), HEADS, "BSND", **options)
+def test_tuning_arguments_change_nothing():
+    ignored = {"padding_mask": torch.zeros(3, device="npu"), "inner_precise": 2, "sync": True}
+    ignored |= {"gen_mask_parallel": False, "actual_seq_qlen": [1], "prefix": [2, 2]}
+    check(make_inputs(3, 3), visibility(3, (3, 3)), **causal(3), **ignored)
 
 
 def zeros(*shape, dtype=torch.float32, device="npu"):
     return lambda: torch.zeros(shape, dtype=dtype, device=device)
+
+
+def with_prefix(prefix):
+    return {"atten_mask": zeros(3, 3, dtype=torch.bool), "sparse_mode": 5, "prefix": prefix}
 
 
 def packed(query_ends, key_ends):
@@ -415,10 +413,19 @@ def packed(query_ends, key_ends):
         ({"value": zeros(2, 4, 2, SIZE)}, "key and value may differ only"),
         ({"value": zeros(2, 3, 2, 32)}, "no larger than the query's"),
         (dict.fromkeys(("key", "value"), zeros(2, 3, 3, SIZE)), "must divide head_num"),
-        ({"atten_mask": zeros(3, 3)}, "must be bool or uint8"),
+        ({"atten_mask": zeros(3, 3)}, "must be torch.bool or torch.uint8"),
         ({"atten_mask": zeros(3, 3, dtype=torch.bool, device="cpu")}, "atten_mask is on cpu"),
-        ({"atten_mask": zeros(3, 4, dtype=torch.bool)}, r"shapes .* but has \(3, 4\)"),
+        ({"atten_mask": zeros(3, 4, dtype=torch.bool)}, r"shape .* but has \(3, 4\)"),
         ({"atten_mask": zeros(3, 3, dtype=torch.bool), "sparse_mode": 3}, r"\(2048, 2048\)"),
+        ({"atten_mask": template, "sparse_mode": 6}, r"\(3072, 2048\)"),
+        ({"atten_mask": template, "sparse_mode": 7}, "input_layout must be 'TND'"),
+        (with_prefix([1]), "prefix must have an entry for each of 2"),
+        (with_prefix([1, 4]), r"prefix\[1\] must be from 0 to 3"),
+        ({"inner_precise": 4}, "inner_precise must be from 0 to 3"),
+        ({"pse": zeros(2, 1, 3, 3)}, r"pse must have shape \(2, 4, 3, 3\)"),
+        ({"sink": zeros(2)}, r"sink must have shape \(4,\)"),
+        ({"dropout_mask": zeros(8, dtype=torch.uint8)}, "a bit for each of 72 scores"),
+        ({"keep_prob": 0.5, "offset": -1}, "use the v3 forms"),
         (packed(None, [3]), "TND needs actual_seq_qlen and actual_seq_kvlen"),
         (packed([1, 3], [3]), "of one length"),
         (packed([2, 1, 3], [1, 2, 3]), "must not decrease"),

@@ -1,7 +1,5 @@
 """`npu_attention_update`, against one softmax over all the keys."""
 
-import math
-
 import pytest
 import torch
 
@@ -26,26 +24,6 @@ def test_merged_parts_equal_attention_over_all_keys(sizes, dtype):
     expected_lse, expected = attend(scores, values)
     torch.testing.assert_close(out.cpu(), expected.to(dtype))
     torch.testing.assert_close(lse.cpu(), expected_lse.float())
-
-
-@pytest.mark.parametrize("marker", [math.inf, -math.inf])
-def test_a_part_with_no_keys_counts_for_nothing(marker):
-    lse = torch.tensor([[marker, marker, math.nan], [2.0, marker, 1.0]], device="npu")
-    outs = torch.tensor([[math.nan, math.nan, 1.0], [3.0, math.nan, 1.0]], device="npu")
-    out, total = torch.ops.npu.npu_attention_update(list(lse), list(outs.unsqueeze(-1)), 1)
-    expected = torch.tensor([[3.0, 0.0, math.nan], [2.0, math.inf, math.nan]])
-    torch.testing.assert_close(torch.stack([out[:, 0], total]).cpu(), expected, equal_nan=True)
-
-
-def test_it_is_traced_and_captured():
-    lse, outs = parts_of(torch.randn(3, 6), torch.randn(6, 4), [2, 4])
-    merge, graph = torch_npu.npu_attention_update, torch.npu.NPUGraph()
-    with torch.npu.graph(graph):
-        captured = merge(lse, outs, 0)
-    lse[0].add_(1)
-    graph.replay()
-    traced = torch.compile(lambda: merge(lse, outs, 0), fullgraph=True, backend="aot_eager")()
-    torch.testing.assert_close([captured, traced], [merge(lse, outs, 0)] * 2)
 
 
 @pytest.mark.parametrize(

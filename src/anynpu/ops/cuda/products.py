@@ -1,0 +1,276 @@
+"""See ops/matmul/products.py.
+
+PyTorch's grouped product serves bfloat16 on the cards that have one. Elsewhere it reads the groups'
+sizes back, and it has no integers, bias or activation. The host cannot check a list of groups, so a
+bad one is clamped to the matrices.
+"""
+
+# mypy: allow-untyped-defs
+
+from typing import Any, NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from anynpu.ops.activation import FAST_GELU_SLOPE
+from anynpu.ops.cuda.quantization import nearest_int8
+from anynpu.ops.cuda.rows import Tile as RowTile
+from anynpu.ops.cuda.rows import first_of_part, gpu_of, power_of_2
+from anynpu.ops.matmul import products
+
+# Each activation but ReLU is x * sigmoid(x * (a + b * x**2)).
+_SIGMOID_TERMS = {
+    products.GELU: (1.5957691216057308, 0.07135481627260025),
+    products.FAST_GELU: (FAST_GELU_SLOPE, 0.0),
+    products.SILU: (1.0, 0.0),
+}
+_MOST_GROUPS_IN_PYTORCH = 1023
+# Tiles of rows that run together, and so share their weights in the cache.
+_TILES_IN_A_BAND = tl.constexpr(8)
+
+
+class Tile(NamedTuple):
+    rows: int
+    columns: int
+    depth: int
+    warps: int
+    stages: int
+
+
+def _tile_for(x: Tensor, rows_of_a_group: int, width: int) -> Tile:
+    depth = 128 // x.itemsize
+    if rows_of_a_group <= 32:  # the weights' bytes set the pace, so have many narrow programs
+        return Tile(max(16, power_of_2(rows_of_a_group)), 64, 2 * depth, warps=4, stages=3)
+    if rows_of_a_group <= 64 or x.dtype == torch.float32:
+        return Tile(64, 128, depth, warps=4, stages=3)
+    gpu = gpu_of(x.device)
+    fills_the_gpu = len(x) * width >= 128 * 256 * gpu.multi_processor_count
+    if gpu.major == 9 and fills_the_gpu:
+        return Tile(128, 256, depth, warps=8, stages=3)
+    return Tile(128, 128, depth, warps=8, stages=3)
+
+
+@triton.jit
+def _larger(a, b):
+    return tl.maximum(a, b)
+
+
+@triton.jit
+def _find_ends(sizes, stride, ends, count, limit, IS_TOTAL: tl.constexpr, GROUPS: tl.constexpr):
+    group = tl.arange(0, GROUPS)
+    found = tl.load(sizes + group * stride, group < count, 0).to(tl.int64)
+    found = tl.minimum(tl.maximum(found, 0), limit)
+    found = tl.associative_scan(found, 0, _larger) if IS_TOTAL else tl.cumsum(found, 0)
+    tl.store(ends + group, tl.minimum(found, limit), group < count)
+
+
+def _ends(groups: Tensor, kind: int, limit: int) -> Tensor:
+    """Running totals in int32, which never decrease or pass `limit`."""
+    count, sizes = len(groups), groups[:, 1] if kind == products.PAIRS else groups
+    ends = groups.new_empty(count, dtype=torch.int32)
+    is_total = kind == products.TOTALS
+    _find_ends[(1,)](sizes, sizes.stride(0), ends, count, limit, is_total, power_of_2(count))
+    return ends
+
+
+@triton.jit
+def _accumulate(x, x_step, weight, weight_step, is_row, is_column, depth, DEPTH: tl.constexpr):
+    """`x` points to the starts of rows, and `weight` to those of columns."""
+    k = tl.arange(0, DEPTH)
+    x += k[None, :].to(tl.int64) * x_step
+    weight += k[:, None].to(tl.int64) * weight_step
+    wide: tl.constexpr = tl.int32 if x.dtype.element_ty == tl.int8 else tl.float32
+    sums = tl.zeros((x.shape[0], weight.shape[1]), wide)
+    for done in range(0, depth, DEPTH):
+        left = tl.load(x, is_row & (k[None, :] < depth - done), 0)
+        right = tl.load(weight, is_column & (k[:, None] < depth - done), 0)
+        # Three passes of TF32 are as exact as float32, and much faster.
+        sums = tl.dot(left, right, sums, input_precision="tf32x3", out_dtype=wide)
+        x += DEPTH * tl.cast(x_step, tl.int64)
+        weight += DEPTH * tl.cast(weight_step, tl.int64)
+    return sums
+
+
+@triton.jit
+def _place_of_tile(row_tiles, width, COLUMNS: tl.constexpr):
+    in_a_band = _TILES_IN_A_BAND * tl.cdiv(width, COLUMNS)
+    first, within = tl.program_id(0) // in_a_band * _TILES_IN_A_BAND, tl.program_id(0) % in_a_band
+    height = tl.minimum(row_tiles - first, _TILES_IN_A_BAND)
+    return first + within % height, within // height * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+
+
+@triton.jit
+def _find_group(ends, count, rows, tile, ROWS: tl.constexpr, GROUPS: tl.constexpr):
+    """A tile's group, first row and limit. The rows after the last group make the group `count`."""
+    group = tl.arange(0, GROUPS)
+    end = tl.load(ends + group, group < count, rows)
+    start = tl.where(group > 0, tl.load(ends + group - 1, (group > 0) & (group <= count), rows), 0)
+    tiles = tl.cdiv(end - start, ROWS)
+    earlier = tl.cumsum(tiles, 0) - tiles
+    is_own = (earlier <= tile) & (tile < earlier + tiles)
+    first = tl.sum(tl.where(is_own, start + (tile - earlier) * ROWS, 0))
+    return tl.sum(tl.where(is_own, group, 0)), first, tl.sum(tl.where(is_own, end, 0))
+
+
+@triton.jit
+def _vector(table, strides, group, column, exists):
+    return tl.load(table + group * strides[0] + column * strides[1], exists, 0)
+
+
+@triton.jit
+def _multiply_rows(
+    x, x_strides, weights, weight_strides, out, ends, owners, owner_stride,
+    bias, bias_strides, scale, scale_strides, offset, offset_strides, row_scale,
+    rows, depth, width, count, weight_count, row_tiles,
+    RELU: tl.constexpr, LINEAR: tl.constexpr, CUBIC: tl.constexpr,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr, GROUPS: tl.constexpr,
+):  # fmt: skip
+    tile, column = _place_of_tile(row_tiles, width, COLUMNS)
+    if ends is None:
+        group, first, end = tile * 0, tile * ROWS, rows
+    else:
+        group, first, end = _find_group(ends, count, rows, tile, ROWS, GROUPS)
+    if first >= end:
+        return
+    is_group = group < count
+    if owners is not None:
+        group = tl.load(owners + group * owner_stride, is_group, 0)
+    group = tl.minimum(tl.maximum(group, 0), weight_count - 1).to(tl.int64)
+    row = first + tl.arange(0, ROWS)[:, None]
+    is_row, is_column = row < end, column < width
+
+    x += row.to(tl.int64) * x_strides[0]
+    weights += group * weight_strides[0] + column.to(tl.int64) * weight_strides[2]
+    result = _accumulate(
+        x, x_strides[1], weights, weight_strides[1], is_row, is_column, depth * is_group, DEPTH
+    )
+    late_bias = None
+    if bias is not None:
+        if bias.dtype.element_ty == tl.int32:
+            result += _vector(bias, bias_strides, group, column, is_column)
+        else:
+            late_bias = _vector(bias, bias_strides, group, column, is_column).to(tl.float32)
+    if scale is not None:
+        result = result.to(tl.float32) * _vector(scale, scale_strides, group, column, is_column)
+    if row_scale is not None:
+        result *= tl.load(row_scale + row, is_row, 0)
+    if offset is not None:
+        result += _vector(offset, offset_strides, group, column, is_column).to(tl.float32)
+    if late_bias is not None:
+        result += late_bias
+    if RELU:
+        result = tl.where(result < 0, 0.0, result)
+    elif LINEAR != 0:
+        result *= tl.sigmoid(result * (LINEAR + CUBIC * result * result))
+    result = tl.where(is_group, result, 0)
+    if out.dtype.element_ty == tl.int8:
+        result = nearest_int8(tl.minimum(tl.maximum(result, -128.0), 127.0))
+    tl.store(out + row.to(tl.int64) * width + column, result, is_row & is_column)
+
+
+def _launch(
+    x: Tensor, weights: Tensor, ends: Tensor | None, owners: Tensor | None, *finish: Any
+) -> Tensor:
+    bias, scale, row_scale, offset, activation, dtype = finish
+    out, (rows, depth) = products.empty_product(x, weights, dtype), x.shape
+    count, width = 1 if ends is None else len(ends), weights.size(2)
+    tile = _tile_for(x, -(-rows // count), width)
+    # Each group may end in a tile that is not full.
+    row_tiles = -(-rows // tile.rows) + (0 if ends is None else min(count, rows))
+    vectors = []
+    for each in (bias, scale, offset):
+        vectors += [each, (0, 0) if each is None else (0, *each.stride())[-2:]]
+    _multiply_rows[(row_tiles * -(-width // tile.columns),)](
+        *(x, x.stride(), weights, weights.stride(), out, ends),
+        *(owners, 0 if owners is None else owners.stride(0), *vectors),
+        *(None if row_scale is None else row_scale.contiguous(), rows, depth, width),
+        *(count, len(weights), row_tiles, activation == products.RELU),
+        *(*_SIGMOID_TERMS.get(activation, (0.0, 0.0)), *tile[:3], power_of_2(count + 1)),
+        num_warps=tile.warps,
+        num_stages=tile.stages,
+    )
+    return out
+
+
+def integer_product(x: Tensor, weight: Tensor, *finish: Any) -> Tensor:
+    return _launch(x, weight.unsqueeze(0), None, None, *finish)
+
+
+def product_by_rows(x: Tensor, weights: Tensor, groups: Tensor, kind: int, *finish: Any) -> Tensor:
+    bias, *_, activation, dtype = finish
+    if not (len(x) and len(groups) and len(weights)):
+        return products.empty_product(x, weights, dtype).zero_()
+    ends, owners = _ends(groups, kind, len(x)), groups if kind == products.PAIRS else None
+    is_bare = bias is None and not activation and owners is None and dtype == x.dtype
+    if not (
+        is_bare and x.stride(1) == 1 and _suits_pytorch(x, weights, len(ends), weights.size(2))
+    ):
+        return _launch(x, weights, ends, owners, *finish)
+    out = torch._grouped_mm(x, weights, ends)
+    tile = RowTile(64, 256)
+    _clear_rest[tile.grid(*out.shape)](out, ends, len(ends) - 1, *out.shape, *tile)
+    return out
+
+
+@triton.jit
+def _clear_rest(out, ends, last, rows, width, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
+    first_row, first = first_of_part(width, ROWS, COLUMNS)
+    end = tl.load(ends + last)
+    if first_row + ROWS > end:
+        row = first_row + tl.arange(0, ROWS)[:, None]
+        column = first + tl.arange(0, COLUMNS)[None, :]
+        tl.store(out + row * width + column, 0.0, (row >= end) & (row < rows) & (column < width))
+
+
+def _suits_pytorch(x: Tensor, weight: Tensor, count: int, width: int) -> bool:
+    def is_aligned(matrix: Tensor) -> bool:
+        *outer, down, across = matrix.stride()
+        step, size = (down, matrix.size(-1)) if across == 1 else (across, matrix.size(-2))
+        has_lines = (down == 1) != (across == 1) and step >= size
+        steps_fit = all(each % 8 == 0 for each in (*outer, step, size))
+        return has_lines and steps_fit and matrix.data_ptr() % 16 == 0 and matrix.numel() > 0
+
+    return (
+        x.dtype == torch.bfloat16
+        and gpu_of(x.device).major in (9, 10)
+        and count <= _MOST_GROUPS_IN_PYTORCH
+        and width % 8 == 0
+        and is_aligned(x)
+        and is_aligned(weight)
+    )
+
+
+@triton.jit
+def _multiply_depths(
+    x, x_strides, weight, weight_strides, out, ends, rows, width,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
+):  # fmt: skip
+    tile, column = _place_of_tile(tl.cdiv(rows, ROWS), width, COLUMNS)
+    row, group = (tile * ROWS + tl.arange(0, ROWS)[:, None]).to(tl.int64), tl.program_id(1)
+    start, end = tl.load(ends + group - 1, group > 0, 0), tl.load(ends + group)
+    is_row, is_column = row < rows, column < width
+    x += row * x_strides[0] + start.to(tl.int64) * x_strides[1]
+    weight += start.to(tl.int64) * weight_strides[0] + column.to(tl.int64) * weight_strides[1]
+    result = _accumulate(
+        x, x_strides[1], weight, weight_strides[0], is_row, is_column, end - start, DEPTH
+    )
+    tl.store(out + (group.to(tl.int64) * rows + row) * width + column, result, is_row & is_column)
+
+
+def product_by_depth(x: Tensor, weight: Tensor, groups: Tensor, kind: int) -> Tensor:
+    (rows, depth), count, width = x.shape, len(groups), weight.size(1)
+    if not (rows and count and width):
+        return products.empty_products(x, weight, groups, kind)
+    ends = _ends(groups, kind, depth)
+    # In any other layout, PyTorch needs each group's size to be aligned.
+    if x.stride(0) == weight.stride(1) == 1 and _suits_pytorch(x, weight, count, width):
+        return torch._grouped_mm(x, weight, ends)
+    out, tile = products.empty_products(x, weight, groups, kind), _tile_for(x, rows, width)
+    _multiply_depths[-(-rows // tile.rows) * -(-width // tile.columns), count](
+        *(x, x.stride(), weight, weight.stride(), out, ends, rows, width, *tile[:3]),
+        num_warps=tile.warps,
+        num_stages=tile.stages,
+    )
+    return out

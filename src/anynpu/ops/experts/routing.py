@@ -1,0 +1,285 @@
+"""Sorts tokens by expert, and brings the experts' results back, for inference."""
+
+from collections.abc import Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from anynpu.ops import dtypes
+from anynpu.ops.cache.scatter import write_rows
+from anynpu.ops.checks import FLOATS, INDICES, Checks
+from anynpu.ops.experts.permute import combine_rows
+from anynpu.ops.matmul.products import COUNTS, PAIRS, TOTALS
+from anynpu.ops.quantization import integers
+from anynpu.ops.quantization.dynamic import quantize_rows
+from anynpu.ops.registry import forward_only_operator
+from anynpu.ops.schemas import DType
+
+# The values of `quant_mode`.
+_UNCHANGED, _STATIC, _DYNAMIC = -1, 0, 1
+_MOST_EXPERTS = 2**31 - 1
+
+
+def _check_tokens(check: Checks, x: Tensor, expert_idx: Tensor) -> None:
+    check.typed("x", x, *FLOATS, torch.int8)
+    check.ranked("x", x, 2)
+    check.typed("expert_idx", expert_idx, *INDICES)
+    check.ranked("expert_idx", expert_idx, 2)
+    check.shaped("expert_idx", expert_idx, (x.size(0), expert_idx.size(1)))
+
+
+@forward_only_operator
+def npu_moe_init_routing(
+    x: Tensor, row_idx: Tensor, expert_idx: Tensor, active_num: int
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Returns the tokens' rows sorted by expert, the place of each `row_idx`, and those experts.
+
+    A `row_idx` of r stands for the token r % n. There are rows for at most `active_num` tokens.
+    """
+    check = Checks("npu_moe_init_routing")
+    check.on_one_npu(x=x, row_idx=row_idx, expert_idx=expert_idx)
+    _check_tokens(check, x, expert_idx)
+    check.typed("row_idx", row_idx, *INDICES)
+    check.shaped("row_idx", row_idx, expert_idx.shape)
+    if active_num < 0:
+        check.fail(f"active_num must not be negative, but is {active_num}")
+    tokens, choices = expert_idx.shape
+
+    experts, order = expert_idx.flatten().sort(stable=True)
+    names = row_idx.flatten().gather(0, order)
+    positions = torch.arange(tokens * choices, dtype=torch.int32, device=x.device)
+    places = torch.full_like(positions, -1)
+    write_rows("npu_moe_init_routing", places, names.unsqueeze(1), positions)
+    sources = names[: torch.sym_min(active_num, tokens) * choices] % tokens
+    return x.index_select(0, sources), places, experts.int()
+
+
+@forward_only_operator
+def npu_moe_compute_expert_tokens(sorted_expert_for_source_row: Tensor, num_expert: int) -> Tensor:
+    """For each expert e, how many of the sorted ids are at most e."""
+    check, ids = Checks("npu_moe_compute_expert_tokens"), sorted_expert_for_source_row
+    check.on_one_npu(sorted_expert_for_source_row=ids)
+    check.typed("sorted_expert_for_source_row", ids, *INDICES)
+    check.ranked("sorted_expert_for_source_row", ids, 1)
+    check.between("num_expert", num_expert, 1, _MOST_EXPERTS)
+    experts = torch.arange(num_expert, dtype=ids.dtype, device=ids.device)
+    return torch.searchsorted(ids.contiguous(), experts, right=True, out_int32=True)
+
+
+@forward_only_operator
+def npu_moe_finalize_routing(
+    expanded_permuted_rows: Tensor,
+    skip1: Tensor | None,
+    skip2: Tensor | None,
+    bias: Tensor | None,
+    scales: Tensor | None,
+    expanded_src_to_dst_row: Tensor,
+    export_for_source_row: Tensor | None,
+    drop_pad_mode: int = 0,
+    k: int = 1,
+) -> Tensor:
+    """`out[t] = skip1[t] + skip2[t] + sum(scales[t, c] * (rows[m] + bias[expert[t, c]]))`.
+
+    m is `expanded_src_to_dst_row[c * n + t]`, or in modes 2 and 3, that at `t * K + c`. In modes 1
+    and 3 the rows are (E, C, H). An m of -1 was dropped, and adds nothing. With no `scales`, K is
+    `k` and the weights are 1.
+    """
+    check = Checks("npu_moe_finalize_routing")
+    rows, places, experts = expanded_permuted_rows, expanded_src_to_dst_row, export_for_source_row
+    floats = {"expanded_permuted_rows": rows, "skip1": skip1, "skip2": skip2, "bias": bias}
+    check.on_one_npu(
+        **floats, scales=scales, expanded_src_to_dst_row=places, export_for_source_row=experts
+    )
+    check.floats(**floats, scales=scales)
+    check.typed("expanded_src_to_dst_row", places, *INDICES)
+    check.one_of("drop_pad_mode", drop_pad_mode, 0, 1, 2, 3)
+    check.ranked("expanded_permuted_rows", rows, 3 if drop_pad_mode % 2 else 2)
+    check.ranked("scales", scales, 2)
+    if scales is None:
+        check.between("k", k, 1, _MOST_EXPERTS)
+    tokens, choices = (places.numel() // k, k) if scales is None else scales.shape
+    width = rows.size(-1)
+    check.shaped("expanded_src_to_dst_row", places, (tokens * choices,))
+    check.shaped("skip1", skip1, (tokens, width))
+    check.shaped("skip2", skip2, (tokens, width))
+    if bias is not None:
+        if experts is None:
+            check.fail("bias needs export_for_source_row, but that is None")
+        check.ranked("bias", bias, 2)
+        check.shaped("bias", bias, (bias.size(0), width))
+        check.typed("export_for_source_row", experts, *INDICES)
+        check.shaped("export_for_source_row", experts, (tokens, choices))
+
+    places = places.view(tokens, choices) if drop_pad_mode >= 2 else places.view(choices, tokens).T
+    terms = [each for each in (skip1, skip2) if each is not None]
+    if bias is not None and experts is not None:
+        terms.append(combine_rows(bias, torch.where(places >= 0, experts, -1), scales, True))
+    out = combine_rows(rows.flatten(0, -2), places, scales, bool(terms))
+    for term in terms:
+        out += term
+    return out.to(rows.dtype)
+
+
+@forward_only_operator
+def npu_moe_init_routing_v2(
+    x: Tensor,
+    expert_idx: Tensor,
+    *,
+    scale: Tensor | None = None,
+    offset: Tensor | None = None,
+    active_num: int = -1,
+    expert_capacity: int = -1,
+    expert_num: int = -1,
+    drop_pad_mode: int = 0,
+    expert_tokens_num_type: int = 0,
+    expert_tokens_num_flag: bool = False,
+    quant_mode: int = -1,
+    active_expert_range: Sequence[int] = (),
+    row_idx_type: int = 0,
+    x_dtype: DType | None = None,
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """Sorts the choices `t * K + c` whose expert is in `active_expert_range`, by expert.
+
+    Returns:
+        expanded_x: their tokens' rows, then undefined ones up to n * K or `active_num`. With
+            `drop_pad_mode` 1 it is (expert_num, expert_capacity, H), and 0 where there is no token.
+            `quant_mode` 0 rounds `x * scale + offset` to int8, and 1 is `npu_dynamic_quant` with
+            `scale` for smoothing: one row, or one for each expert in the range.
+        expanded_row_idx: the row of each choice, or for type 1 the choice of each row, or -1.
+        expert_tokens: running totals, counts, or rows of (expert, count) that are not empty, by
+            `expert_tokens_num_type`. It is empty without the flag.
+        expanded_scale: for each row, the scale found in mode 1, or its token's `scale` in mode -1.
+    """
+    check = Checks("npu_moe_init_routing_v2")
+    check.on_one_npu(x=x, expert_idx=expert_idx, scale=scale, offset=offset)
+    dtypes.chosen(check, "x_dtype", x_dtype, x.dtype)
+    _check_tokens(check, x, expert_idx)
+    check.one_of("drop_pad_mode", drop_pad_mode, 0, 1)
+    check.one_of("row_idx_type", row_idx_type, 0, 1)
+    check.one_of("expert_tokens_num_type", expert_tokens_num_type, TOTALS, COUNTS, PAIRS)
+    if drop_pad_mode:
+        check.between("with drop_pad_mode 1, expert_capacity", expert_capacity, 1, _MOST_EXPERTS)
+        check.one_of("with drop_pad_mode 1, row_idx_type", row_idx_type, 0)
+    smooths_each = quant_mode == _DYNAMIC and scale is not None and scale.numel() > x.size(1)
+    lists_all = drop_pad_mode or (expert_tokens_num_flag and expert_tokens_num_type == PAIRS)
+    if lists_all or (not active_expert_range and (expert_tokens_num_flag or smooths_each)):
+        check.between("expert_num", expert_num, 1, _MOST_EXPERTS)
+    low, high = _expert_range(check, active_expert_range, expert_num)
+    quantization = (quant_mode, scale, offset)
+    _check_quantization(check, x, high - low, *quantization)
+
+    ids, choices = expert_idx.flatten(), expert_idx.size(1)
+    # Those outside the range go last.
+    experts, order = torch.where(ids >= low, ids, high).clamp_(max=high).sort(stable=True)
+    is_routed, counts = experts < high, order.new_empty(0)
+    if expert_tokens_num_flag:
+        counts = _count(experts, low, high, expert_tokens_num_type, expert_num)
+    if drop_pad_mode:
+        shape = (expert_num, expert_capacity)
+        places, picked, is_filled = _within_capacity(experts, order, is_routed, *shape)
+        if not ids.size(0):  # there is no token for the empty rows to start from
+            x, order, experts = x.new_zeros(1, x.size(1)), picked[:1], picked[:1] + low
+            quantization, choices = (quant_mode, None if quant_mode < 0 else scale, offset), 1
+        rows, scales = _expand(x, order[picked] // choices, experts[picked], low, *quantization)
+        rows.masked_fill_(~is_filled.unsqueeze(1), 0)
+        return rows.unflatten(0, shape), places, counts, scales.where(is_filled, 0)
+
+    if row_idx_type == 0:
+        positions = torch.arange(ids.size(0), dtype=torch.int32, device=x.device)
+        places = torch.empty_like(positions).scatter_(0, order, positions.where(is_routed, -1))
+    else:
+        places = order.where(is_routed, -1).int()
+    if active_num > 0:
+        order, experts = order[:active_num], experts[:active_num]
+    rows, scales = _expand(x, order // choices, experts, low, *quantization)
+    return rows, places, counts, scales
+
+
+def _expert_range(check: Checks, given: Sequence[int], count: int) -> tuple[int, int]:
+    most = count if count > 0 else _MOST_EXPERTS
+    if given and (len(given) != 2 or not 0 <= given[0] < given[1] <= most):
+        check.fail(
+            f"active_expert_range must be [low, high] with 0 <= low < high <= expert_num, but is "
+            f"{list(given)} and expert_num is {count}"
+        )
+    return (given[0], given[1]) if given else (0, most)
+
+
+def _check_quantization(
+    check: Checks, x: Tensor, experts: int, mode: int, scale: Tensor | None, offset: Tensor | None
+) -> None:
+    if mode > _DYNAMIC:
+        check.unimplemented(f"quant_mode {mode}, which is for 8-bit floats and 4-bit types,")
+    check.one_of("quant_mode", mode, _UNCHANGED, _STATIC, _DYNAMIC)
+    check.floats(x=None if mode == _UNCHANGED else x, scale=scale, offset=offset)
+    tokens, width = x.shape
+    if mode == _STATIC:
+        if scale is None:
+            check.fail("quant_mode 0 needs a scale, but that is None")
+        check.shaped("scale", scale, (1,))
+        check.shaped("offset", offset, (1,))
+    elif offset is not None:
+        check.fail(f"offset is only for quant_mode 0, but that is {mode}")
+    elif mode == _UNCHANGED:
+        check.shaped("scale", scale, (tokens,))
+    else:
+        check.between("with quant_mode 1, the width of x", width, 1, _MOST_EXPERTS)
+        check.shaped("scale", scale, (1, width), (experts, width))
+
+
+def _starts(experts: Tensor, low: int, high: int) -> Tensor:
+    """Where each expert from `low` to `high`, inclusive, begins among the sorted ones."""
+    wanted = torch.arange(low, high + 1, dtype=experts.dtype, device=experts.device)
+    return torch.searchsorted(experts, wanted)
+
+
+def _count(experts: Tensor, low: int, high: int, kind: int, expert_num: int) -> Tensor:
+    if kind == TOTALS:
+        return _starts(experts, low + 1, high)
+    counts = _starts(experts, low, high).diff()
+    if kind == COUNTS:
+        return counts
+    used_first = (counts == 0).int().argsort(stable=True)
+    counts = counts[used_first]
+    pairs = torch.stack([(used_first + low).where(counts > 0, 0), counts], 1)
+    return F.pad(pairs, (0, 0, 0, expert_num - (high - low)))
+
+
+def _within_capacity(
+    experts: Tensor, order: Tensor, is_routed: Tensor, count: int, capacity: int
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The row of each choice or -1; and for each row, its sorted choice and whether it has one."""
+    starts = _starts(experts.where(is_routed, count), 0, count)
+    rank = torch.arange(order.size(0), device=order.device) - starts[experts]
+    rows = (experts * capacity + rank).where(is_routed & (rank < capacity), -1)
+    picked = starts[:-1, None] + torch.arange(capacity, device=order.device)
+    is_filled = (picked < starts[1:, None]).flatten()
+    places = torch.empty_like(rows).scatter_(0, order, rows).int()
+    return places, picked.flatten().where(is_filled, 0), is_filled
+
+
+def _expand(
+    x: Tensor,
+    tokens: Tensor,
+    experts: Tensor,
+    low: int,
+    mode: int,
+    scale: Tensor | None,
+    offset: Tensor | None,
+) -> tuple[Tensor, Tensor]:
+    """The rows of these tokens, and their scales. A token is quantised once if it can be."""
+    if mode == _DYNAMIC and scale is not None and scale.size(0) != 1:
+        groups = (experts.long() - low).clamp_(max=scale.size(0) - 1)
+        return quantize_rows(x.index_select(0, tokens), scale, groups, 127.0)
+    if mode == _DYNAMIC:
+        x, scale = quantize_rows(x, None if scale is None else scale[0], None, 127.0)
+    elif mode == _STATIC and scale is not None:
+        numbers = x * scale.float()
+        x, scale = (
+            integers.rounded_(numbers if offset is None else numbers + offset, torch.int8),
+            None,
+        )
+    if scale is None:
+        return x.index_select(0, tokens), x.new_zeros(tokens.shape, dtype=torch.float32)
+    return x.index_select(0, tokens), scale.index_select(0, tokens).float()

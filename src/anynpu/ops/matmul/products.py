@@ -1,0 +1,165 @@
+"""Matrix products, whole or in groups whose sizes are on the device."""
+
+import itertools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from anynpu.ops.activation import FAST_GELU_SLOPE
+from anynpu.ops.checks import Checks
+from anynpu.ops.quantization import integers
+from anynpu.ops.registry import engine_kernel, fused_kernel
+
+# The values of `group_list_type`.
+TOTALS, COUNTS, PAIRS = range(3)
+# The values of `act_type`.
+NO_ACTIVATION, RELU, GELU, FAST_GELU, SILU = 0, 1, 2, 4, 5
+ACTIVATIONS: dict[int, Callable[[Tensor], Tensor]] = {
+    RELU: torch.relu_,
+    GELU: lambda x: F.gelu(x, approximate="tanh"),
+    FAST_GELU: lambda x: x * (FAST_GELU_SLOPE * x.float()).sigmoid_(),
+    SILU: F.silu,
+}
+
+_check = Checks("npu_grouped_matmul")
+
+
+def product(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    scale: Tensor | None,
+    row_scale: Tensor | None,
+    offset: Tensor | None,
+    activation: int,
+    dtype: torch.dtype,
+) -> Tensor:
+    """`activation((x @ weight + int32 bias) * scale * row_scale + offset + float bias)`.
+
+    The matrices are both int8, or floats of one type with no scales and no offset. `row_scale` is
+    (M,), and the other vectors are (N,). The scales are float32. An int32 result has none.
+    """
+    if x.dtype == torch.int8:
+        result = torch._int_mm(_dense(x), _dense(weight)) if x.numel() else _zeros(x, weight)
+    elif bias is not None and bias.dtype == x.dtype:
+        result, bias = torch.addmm(bias, x, weight), None
+    else:
+        result = x @ weight
+    if bias is not None and bias.dtype == torch.int32:
+        result, bias = result.add_(bias), None
+    if scale is not None:
+        result = result.float().mul_(scale)
+    if row_scale is not None:
+        result *= row_scale[:, None]
+    for term in (offset, bias):
+        if term is not None:
+            result += term
+    if activation:
+        result = ACTIVATIONS[activation](result)
+    return integers.rounded_(result, dtype) if dtype == torch.int8 else result.to(dtype)
+
+
+def _dense(matrix: Tensor) -> Tensor:
+    """oneDNN misreads any other strides, even along an axis of size 1."""
+    rows, columns = matrix.shape
+    if matrix.stride() == (columns, 1) or (matrix.stride() == (1, rows) and min(rows, columns) > 1):
+        return matrix
+    return matrix.clone(memory_format=torch.contiguous_format)
+
+
+def _zeros(x: Tensor, weight: Tensor) -> Tensor:
+    return x.new_zeros(x.size(0), weight.size(1), dtype=torch.int32)
+
+
+def empty_product(x: Tensor, weight: Tensor, *others: Any) -> Tensor:
+    return x.new_empty(x.size(0), weight.size(-1), dtype=others[-1])
+
+
+# cuBLAS refuses many shapes and layouts of int8, and Inductor could not fuse into it anyway.
+@fused_kernel(meta=empty_product, cpu=product, cuda="products", fuses_on_cuda=False)
+def integer_product(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    scale: Tensor | None,
+    row_scale: Tensor | None,
+    offset: Tensor | None,
+    activation: int,
+    dtype: torch.dtype,
+) -> Tensor:
+    return product(x, weight, bias, scale, row_scale, offset, activation, dtype)
+
+
+@engine_kernel(meta=empty_product, cuda="products")
+def product_by_rows(
+    x: Tensor,
+    weights: Tensor,
+    groups: Tensor,
+    kind: int,
+    bias: Tensor | None,
+    scale: Tensor | None,
+    row_scale: Tensor | None,
+    offset: Tensor | None,
+    activation: int,
+    dtype: torch.dtype,
+) -> Tensor:
+    """`product` for each group of rows, with its own of the (E, K, N) weights and (E, N) vectors.
+
+    Rows past the last group are 0.
+    """
+    out, end = empty_product(x, weights, dtype), 0
+    is_bare = x.dtype == dtype != torch.int8 and bias is None and not activation
+    for group, start, end in _spans(groups, kind, len(weights), len(x)):
+        if is_bare:
+            torch.mm(x[start:end], weights[group], out=out[start:end])
+            continue
+        own_bias, own_scale, own_offset = (
+            None if table is None else table[group] for table in (bias, scale, offset)
+        )
+        rows = None if row_scale is None else row_scale[start:end]
+        out[start:end] = product(
+            x[start:end], weights[group], own_bias, own_scale, rows, own_offset, activation, dtype
+        )
+    out[end:] = 0
+    return out
+
+
+def empty_products(x: Tensor, weight: Tensor, groups: Tensor, _: int) -> Tensor:
+    return x.new_empty(groups.size(0), x.size(0), weight.size(1))
+
+
+@engine_kernel(meta=empty_products, cuda="products")
+def product_by_depth(x: Tensor, weight: Tensor, groups: Tensor, kind: int) -> Tensor:
+    """(E, M, N): for each group, the product over its part of K."""
+    out = empty_products(x, weight, groups, kind)
+    unused = set(range(len(out)))
+    for group, start, end in _spans(groups, kind, len(out), len(weight)):
+        torch.mm(x[:, start:end], weight[start:end], out=out[group])
+        unused.remove(group)
+    for group in unused:
+        out[group] = 0
+    return out
+
+
+def _spans(groups: Tensor, kind: int, count: int, size: int) -> Iterator[tuple[int, int, int]]:
+    """Each group that is not empty, with its start and end. The cpu engine can read the list."""
+    values = groups.tolist()
+    owners = [owner for owner, _ in values] if kind == PAIRS else range(len(values))
+    sizes = [rows for _, rows in values] if kind == PAIRS else values
+    ends = sizes if kind == TOTALS else list(itertools.accumulate(sizes))
+    check_ends(ends, size, values)
+    for owner, (start, end) in zip(owners, itertools.pairwise([0, *ends]), strict=True):
+        if end > start:
+            _check.between("each group that group_list names", owner, 0, count - 1)
+            yield owner, start, end
+
+
+def check_ends(ends: list[int], size: int, given: object) -> None:
+    if any(end < start for start, end in itertools.pairwise([0, *ends, size])):
+        _check.fail(
+            f"group_list must give no group a negative size, and at most {size} in all, but is "
+            f"{given}"
+        )

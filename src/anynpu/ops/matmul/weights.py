@@ -1,0 +1,53 @@
+"""Integer weights, as the products take them."""
+
+import torch
+from torch import Tensor
+
+from anynpu import engines
+from anynpu.ops import dtypes
+from anynpu.ops.checks import Checks
+from anynpu.ops.quantization import integers
+from anynpu.ops.schemas import DType
+
+
+def check_integers(check: Checks, name: str, matrix: Tensor, tag: DType | None) -> None:
+    """`tag` is the argument `<name>_dtype`, which may only repeat what the tensor's type says."""
+    meant = [integers.INT4] if matrix.dtype == torch.int32 else []
+    dtypes.chosen(check, f"{name}_dtype", tag, matrix.dtype, *meant)
+    check.typed(name, matrix, torch.int8, torch.int32)
+
+
+def unpacked_weight(weight: Tensor, depth: int) -> Tensor:
+    """(..., K, N) from int8 or packed int4. `depth` is K.
+
+    The transpose of a packed (N, K) matrix is packed along K instead, and its shape shows that.
+    """
+    if weight.dtype != torch.int32:
+        return weight
+    if weight.size(-2) * integers.INT4S_IN_A_WORD == depth:
+        return integers.unpacked(weight.mT).mT
+    return integers.unpacked(weight)
+
+
+def product_dtype(x: Tensor) -> torch.dtype:
+    """In which to multiply by a dequantised weight. Only a GPU gains by 16 bits."""
+    return x.dtype if engines.current().name == "cuda" else torch.float32
+
+
+def dequantized(
+    weight: Tensor, scale: Tensor, offset: Tensor | None, rows: int, dtype: torch.dtype
+) -> Tensor:
+    """`(weight + offset) * scale`. A row of those two, (..., G, N), serves `rows` of the weight."""
+    depth, groups = weight.size(-2), scale.size(-2)
+    if groups * rows == depth:
+        weight = weight.unflatten(-2, (groups, rows))
+
+    def spread(table: Tensor) -> Tensor:
+        table = table.to(dtype)
+        if groups * rows == depth:
+            return table.unsqueeze(-2)
+        return table[..., torch.arange(depth, device=table.device) // rows, :]
+
+    numbers = weight.to(dtype) if offset is None else weight + spread(offset)
+    numbers *= spread(scale)
+    return numbers.flatten(-3, -2) if groups * rows == depth else numbers

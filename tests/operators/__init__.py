@@ -1,0 +1,1 @@
+"""torch_npu's own operators, but for attention."""
