@@ -418,7 +418,8 @@ def _extras(problem: Problem) -> Extras:
         _by_score(call.pse),
         _by_score(None if call.hidden is None else call.hidden.view(torch.uint8)),
         0 if table is None else table.size(3),
-        *(call.dropout_mask, call.dropout_key),
+        call.dropout_mask,
+        call.dropout_key,
         dropout.threshold(call.keep_prob),
         *(call.scale, 1 / call.keep_prob, call.heads, problem.query.size(1)),
     )

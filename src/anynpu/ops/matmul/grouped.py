@@ -122,7 +122,7 @@ def npu_grouped_matmul(
             _check.fail("group_type 2 needs one x, and a group_list")
         _check_by_depth(x[0], layers, act_type, dtype)
         results = _by_depth(x[0], weight[0], group_list, group_list_type)
-        return [results] if joins else list(torch.unbind_copy(results))
+        return [results] if joins else [each.clone() for each in results.unbind()]
 
     layers, ends = _separate(layers), []
     if splits and group_list is not None and group_type != _PAIRED:
