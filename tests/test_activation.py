@@ -41,7 +41,9 @@ def test_an_empty_setting_means_its_default(monkeypatch, tmp_path):
         monkeypatch.setenv(f"ANYNPU_{name}", "")
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     assert settings.engine_choice() == "auto"
-    assert settings.read() == settings.Settings(None, "Ascend910B3", 60, tmp_path / "anynpu", False)
+    assert settings.read() == settings.Settings(
+        None, "Ascend910B3", 60, tmp_path / "anynpu", False, False
+    )
 
 
 @pytest.mark.parametrize("version", ["2.9.1", "2.10.0+cpu", "2.15.0a0+git1234", "3.0.0"])

@@ -52,6 +52,8 @@ def activate() -> None:
     distributed.register()
     profiler.register()
     compiler.register()
+    if chosen.is_strict:
+        importlib.import_module("anynpu.strict").enable()
     if chosen.transfers_cuda:
         importlib.import_module("anynpu.transfer").apply()
 

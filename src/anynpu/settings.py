@@ -35,6 +35,7 @@ class Settings:
     stall_timeout: float
     cache_dir: Path
     transfers_cuda: bool
+    is_strict: bool
 
 
 def engine_choice() -> str:
@@ -49,6 +50,7 @@ def read() -> Settings:
         stall_timeout=_positive("ANYNPU_STALL_TIMEOUT", float, _MAX_STALL_TIMEOUT) or 60,
         cache_dir=cache_dir(),
         transfers_cuda=_choice("TORCH_TRANSFER_TO_NPU", ("0", "1"), "0") == "1",
+        is_strict=_choice("ANYNPU_STRICT", ("0", "1"), "0") == "1",
     )
 
 

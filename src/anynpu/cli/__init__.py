@@ -3,7 +3,7 @@
 import argparse
 from collections.abc import Sequence
 
-from anynpu.cli import check, cmake_prefix, info, names
+from anynpu.cli import check, cmake_prefix, info, names, run
 from anynpu.versions import __version__
 
 
@@ -14,10 +14,17 @@ def main(arguments: Sequence[str] | None = None) -> int:
     )
     parser.add_argument("--version", action="version", version=f"anynpu {__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    modules = {"info": info, "check": check, "names": names, "cmake-prefix": cmake_prefix}
+    modules = {
+        "info": info,
+        "check": check,
+        "run": run,
+        "names": names,
+        "cmake-prefix": cmake_prefix,
+    }
     for name, command in modules.items():
         subparser = commands.add_parser(name, help=command.SUMMARY, description=command.SUMMARY)
         subparser.set_defaults(run=command.run)
     check.configure(commands.choices["check"])
+    run.configure(commands.choices["run"])
     options = parser.parse_args(arguments)
     return options.run(options)

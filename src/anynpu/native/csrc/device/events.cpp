@@ -1,5 +1,7 @@
 #include "device/events.h"
 
+#include "device/observer.h"
+
 namespace anynpu {
 
 std::shared_ptr<Event::Mark> Event::mark() const {
@@ -16,6 +18,7 @@ std::shared_ptr<Event::Mark> Event::uncaptured_mark() const {
 }
 
 void Event::record(Stream& stream) {
+  if (Observer* observer = Stream::observer()) observer->event_recorded(this, stream);
   std::shared_ptr<CapturedPoint> captured;
   if (stream.capture() && stream.recorder()) captured = stream.capture()->mark(stream);
   std::unique_lock lock(mutex_);
@@ -37,6 +40,7 @@ void Event::record(Stream& stream) {
 }
 
 void Event::block(Stream& stream) const {
+  if (Observer* observer = Stream::observer()) observer->stream_waited(this, stream);
   std::shared_ptr<Mark> point = mark();
   if (point->captured && point->captured->is_live()) return point->captured->block(stream);
   // A graph cannot depend on work outside it. That is the business of whoever replays it.
@@ -50,7 +54,9 @@ bool Event::query() const {
   std::shared_ptr<Mark> point = uncaptured_mark();
   bool handed_over = !point->is_queued();
   Stream::report_failure();
-  return handed_over && point->engine_event->query();
+  if (!handed_over || !point->engine_event->query()) return false;
+  if (Observer* observer = Stream::observer()) observer->event_finished(this);
+  return true;
 }
 
 void Event::synchronize() const {
@@ -58,6 +64,7 @@ void Event::synchronize() const {
   if (point->reached) point->reached->wait();
   Stream::report_failure();
   run_blocking([&] { point->engine_event->synchronize(); });
+  if (Observer* observer = Stream::observer()) observer->event_finished(this);
 }
 
 double Event::milliseconds_until(const Event& end) const {

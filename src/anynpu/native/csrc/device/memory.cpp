@@ -4,6 +4,7 @@
 #include <ATen/core/CachingHostAllocator.h>
 #include <ATen/core/Tensor.h>
 
+#include "device/observer.h"
 #include "device/recorder.h"
 
 namespace anynpu {
@@ -117,7 +118,13 @@ void copy_bytes(c10::Storage to, c10::Storage from, size_t count) {
 
 class NpuAllocator final : public c10::DeviceAllocator {
  public:
-  c10::DataPtr allocate(size_t bytes) override { return allocate_on(-1, bytes); }
+  c10::DataPtr allocate(size_t bytes) override {
+    c10::DataPtr memory = allocate_on(-1, bytes);
+    if (Observer* observer = Stream::observer(); observer && bytes && !current_capture(-1)) {
+      observer->allocated(memory.get(), bytes, current_stream(-1));
+    }
+    return memory;
+  }
 
   // Lets PyTorch wrap it for copy-on-write.
   bool is_simple_data_ptr(const c10::DataPtr& memory) const override { return backing_of(memory); }
@@ -140,6 +147,7 @@ class NpuAllocator final : public c10::DeviceAllocator {
 
   void recordStream(const c10::DataPtr& memory, c10::Stream stream) override {
     Stream& user = stream_of(stream);
+    if (Observer* observer = Stream::observer()) observer->stream_recorded(memory.get(), user);
     if (c10::StorageImpl* backing = backing_of(memory)) {
       engine().memory().record_stream(backing->data_ptr(), user.engine_stream);
     }

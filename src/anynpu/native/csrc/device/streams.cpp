@@ -6,6 +6,7 @@
 #include <condition_variable>
 #include <span>
 
+#include "device/observer.h"
 #include "device/recorder.h"
 
 namespace anynpu {
@@ -62,6 +63,7 @@ struct Selection {
 }  // namespace
 
 std::atomic<bool> Stream::failed_ = false;
+std::atomic<Observer*> Stream::observer_ = nullptr;
 
 void Gate::open() {
   std::vector<Stream*> waiting;
@@ -239,12 +241,15 @@ bool Stream::query() {
   TORCH_CHECK(!capture(), "Querying an npu stream is not permitted while it is capturing.");
   bool handed_over = !held_ || in_task();
   report_failure();
-  return handed_over && engine().query(engine_stream);
+  if (!handed_over || !engine().query(engine_stream)) return false;
+  if (Observer* listener = observer()) listener->stream_finished(*this);
+  return true;
 }
 
 void Stream::synchronize() {
   flush();
   run_blocking([this] { engine().synchronize(engine_stream); });
+  if (Observer* listener = observer()) listener->stream_finished(*this);
 }
 
 Stream& default_stream(c10::DeviceIndex index) {
@@ -319,6 +324,9 @@ void synchronize_device(c10::DeviceIndex index) {
     if (!CaptureUnderWay::any()) return engine().synchronize(where.device);
     for (Stream* stream : ordinary) engine().synchronize(stream->engine_stream);
   });
+  if (Observer* observer = Stream::observer()) {
+    for (Stream* stream : ordinary) observer->stream_finished(*stream);
+  }
 }
 
 void set_stall_timeout(double seconds) {

@@ -18,6 +18,7 @@
 namespace anynpu {
 
 class CaptureRecorder;
+class Observer;
 class Recorder;
 class Stream;
 
@@ -66,7 +67,13 @@ class ANYNPU_API Stream {
   Recorder* recorder() const {
     return C10_UNLIKELY(recorder_) && !in_task() ? recorder_.load() : nullptr;
   }
-  bool defers() const { return is_held() || recorder(); }
+  // Whoever must hear of the calling thread's work, on any stream.
+  static Observer* observer() {
+    return C10_UNLIKELY(observer_) && !in_task() ? observer_.load() : nullptr;
+  }
+  static void observe(Observer* observer) { observer_ = observer; }
+  // Whether work must take the long way, as a task.
+  bool defers() const { return is_held() || recorder() || observer(); }
   // The capture that this stream is part of, also inside a task.
   CaptureRecorder* capture() const { return capture_; }
   void divert_to(Recorder* recorder, CaptureRecorder* capture) {
@@ -110,6 +117,7 @@ class ANYNPU_API Stream {
   void drain();
 
   static std::atomic<bool> failed_;
+  static std::atomic<Observer*> observer_;
   std::atomic<bool> held_ = false;
   std::atomic<Recorder*> recorder_ = nullptr;
   std::atomic<CaptureRecorder*> capture_ = nullptr;

@@ -5,6 +5,7 @@
 #include <list>
 
 #include "device/events.h"
+#include "device/observer.h"
 
 namespace anynpu {
 namespace {
@@ -88,6 +89,37 @@ void enqueue(Task& task, Submission submission, const Tensors& outputs) {
       [submission, run = delivering(task, inputs, promised)] { submission.within(run); });
 }
 
+Tensors hand_over(Task&& task, Stream& stream, const std::vector<Stream*>& others) {
+  if (Recorder* recorder = stream.recorder()) return recorder->record(std::move(task), stream);
+  bool random = task.randomness != Randomness::kNone;
+  Submission submission{stream, others, task.randomness,
+                        random ? reserve_draw(stream.where.npu, task.generator) : Draw{}};
+  if (stream.is_held()) {
+    if (auto outputs = task.allocate_outputs ? task.allocate_outputs() : std::nullopt) {
+      enqueue(task, std::move(submission), *outputs);
+      return std::move(*outputs);
+    }
+    stream.flush();
+  }
+  return submission.within([&] { return run_now(task, stream); });
+}
+
+Tensors observed(Observer& observer, Task&& task, Stream& stream,
+                 const std::vector<Stream*>& others) {
+  observer.before(task, stream);
+  // An empty `out` gets its memory from the kernel, as a result does.
+  Tensors made;
+  for (size_t position : task.writes) {
+    const Tensor& out = task.inputs.at(position);
+    if (out.defined() && out.numel() == 0) made.push_back(out);
+  }
+  std::string name = task.name;
+  Tensors outputs = hand_over(std::move(task), stream, others);
+  made.insert(made.end(), outputs.begin(), outputs.end());
+  observer.after(name, stream, made);
+  return outputs;
+}
+
 }  // namespace
 
 Tensors run_now(Task& task, const Stream& stream) {
@@ -128,22 +160,12 @@ Tensors submit(Task task) {
                 " uses npu:", int(stream.where.npu), " and npu:", int(other->where.npu),
                 ", but an NPU graph holds the work of one device.");
   }
-  if (Recorder* recorder = stream.recorder()) return recorder->record(std::move(task), stream);
-
-  bool random = task.randomness != Randomness::kNone;
-  Submission submission{stream, others, task.randomness,
-                        random ? reserve_draw(stream.where.npu, task.generator) : Draw{}};
   for (Stream* other : others) wait_for_stream(stream, *other);
-  std::optional<Tensors> outputs;
-  if (stream.is_held() && task.allocate_outputs) outputs = task.allocate_outputs();
-  if (outputs) {
-    enqueue(task, std::move(submission), *outputs);
-  } else {
-    if (stream.is_held()) stream.flush();
-    outputs = submission.within([&] { return run_now(task, stream); });
-  }
+  Observer* observer = Stream::observer();
+  Tensors outputs = observer ? observed(*observer, std::move(task), stream, others)
+                             : hand_over(std::move(task), stream, others);
   for (Stream* other : others) wait_for_stream(*other, stream);
-  return std::move(*outputs);
+  return outputs;
 }
 
 }  // namespace anynpu

@@ -173,6 +173,7 @@ void Forwarder::submit_as_task(const c10::OperatorHandle& op, Stream& stream,
     return take_new_tensors(*predicted, signature_.returned_arguments);
   };
 
+  if (Stream::observer()) task.name = c10::toString(op.operator_name());
   if (stream.recorder()) describe_for_graphs(task, op, signature_, blanks);
 
   Tensors outputs = submit(std::move(task));

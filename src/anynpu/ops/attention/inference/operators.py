@@ -1,6 +1,6 @@
 """Both versions of `npu_fused_infer_attention_score`, their companions, and the older operators."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -19,6 +19,8 @@ Results = tuple[Tensor, Tensor]
 _INPUTS = "Tensor query, Tensor key, Tensor value"
 # Kernels take what they need from the allocator. Callers only keep a workspace and pass it back.
 _WORKSPACE_ELEMENTS = 16
+# Strict mode adds a card's limits.
+extra_checks: list[Callable[..., None]] = []
 
 
 def workspace_like(query: Tensor, *_: Any, **__: Any) -> Tensor:
@@ -44,6 +46,8 @@ def _attend(
         )
     result, lse = out or empty_results(given, shapes)
     call = describe(given, shapes, result, lse)
+    for check in extra_checks:
+        check(given, shapes, call)
     if out:
         check_unshared(given, call, "out[0]", result)
     launch(call)

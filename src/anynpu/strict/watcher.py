@@ -1,0 +1,179 @@
+"""Hears of each task, event and wait from the core, and applies the checks."""
+
+import os
+import re
+import sys
+import threading
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from anynpu.device.dynamo import never_compile_methods
+from anynpu.graphs.source import caller
+from anynpu.strict import views
+from anynpu.strict.errors import StrictModeError
+from anynpu.strict.memory import Block, Memory, Use
+from anynpu.strict.order import Order
+from anynpu.strict.pinned import PinnedSources
+from anynpu.strict.views import StreamKey, View
+
+Fields = Sequence[tuple[Any, ...] | None]
+Uses = dict[tuple[Block, Use], None]
+
+# The host learns a size or a value from these, so their stream has finished when they return.
+_READS_BACK = re.compile(
+    r"aten::(_local_scalar_dense|equal|nonzero|masked_select|_?unique\w*|bincount"
+    r"|repeat_interleave|_linalg_check_errors)(\.|$)"
+)
+_DOUBLES = ("Double", "ComplexDouble")
+# These compute in float64 on any device, and on a card they get by with float32.
+_MAY_USE_DOUBLES = (
+    *(os.path.join(Path(__file__).parents[1], part) for part in ("ops/", "testing/")),
+    *(os.path.join(torch.__path__[0], part) for part in ("_tensor_str.py", "amp/", "testing/")),
+)
+
+
+class _Thread(threading.local):
+    captured: Uses | None = None  # what the graph that this thread is capturing will touch
+    waits = False  # whether the task under way makes the host wait
+    input_storages: Sequence[int] = ()
+
+
+class Watcher:
+    """native/csrc/python/observer.cpp calls the methods down to `stream_finished`."""
+
+    def __init__(self) -> None:
+        self.thread = _Thread()
+        self._lock = threading.RLock()
+        self._order = Order()
+        self._memory = Memory(self._order)
+        self._pinned = PinnedSources()
+
+    def before(
+        self, task: str, stream: StreamKey, inputs: Fields, writes: list[int], shares_host: bool
+    ) -> None:
+        given = _checked(task, inputs)
+        on_host = [(position, view) for position, view in given if view.is_on_host]
+        is_masked = "aten::index" in task and any(view.dtype == "Bool" for _, view in given[1:])
+        is_blocking_copy = task == "aten::copy_" and bool(on_host) and not shares_host
+        self.thread.waits = is_masked or is_blocking_copy or bool(_READS_BACK.match(task))
+        self.thread.input_storages = [id(view.storage) for _, view in given]
+        with self._lock:
+            uses = list(self._uses(task, given, writes, shares_host))
+            if task.startswith("hccl::") and task.endswith(".wait"):
+                for started_on in {each for block, _ in uses for each in block.history}:
+                    self._order.follow(stream, started_on)
+            now = self._order.advance(stream, task, caller())
+            for block, use in uses:
+                self._memory.use(block, use, now)
+            for position, view in on_host if shares_host else ():
+                if position in writes:  # the device may overwrite it, in stream order
+                    self._settle_copies_from(view, now.line)
+                else:
+                    self._pinned.start_copy(view, now)
+
+    def after(self, task: str, stream: StreamKey, outputs: Fields) -> None:
+        made = _checked(task, outputs)
+        with self._lock:
+            now = self._order.advance(stream, task, caller())
+            for _, view in made:
+                if view.device == stream[0] and id(view.storage) not in self.thread.input_storages:
+                    if self._memory.knows(view):
+                        continue  # a view of what the task had before, such as a weight
+                    self._memory.allocate(view.base, view.storage.nbytes(), stream, now.line)
+                    block = self._memory.block_of(view)
+                    self._memory.use(block, Use(views.region_of(view), True), now)
+        if self.thread.waits:
+            self.stream_finished(stream)
+
+    def captured(
+        self, task: str, stream: StreamKey, inputs: Fields, writes: list[int], shares_host: bool
+    ) -> None:
+        given = _checked(task, inputs)
+        if self.thread.captured is not None:
+            with self._lock:
+                self.thread.captured |= dict.fromkeys(self._uses(task, given, writes, shares_host))
+
+    def captured_results(self, task: str, stream: StreamKey, outputs: Fields) -> None:
+        made = _checked(task, outputs)
+        if self.thread.captured is not None:
+            with self._lock:
+                for _, view in made:
+                    use = Use(views.region_of(view), True)
+                    self.thread.captured[self._memory.block_of(view), use] = None
+
+    def allocated(self, base: int, size: int, stream: StreamKey) -> None:
+        with self._lock:
+            self._memory.allocate(base, size, stream, caller())
+
+    def stream_recorded(self, base: int, stream: StreamKey) -> None:
+        with self._lock:
+            self._memory.record_stream(base, stream)
+
+    def event_recorded(self, event: int, stream: StreamKey) -> None:
+        with self._lock:
+            self._order.record(event, stream)
+
+    def stream_waited(self, event: int, stream: StreamKey) -> None:
+        with self._lock:
+            self._order.wait(event, stream)
+
+    def event_finished(self, event: int) -> None:
+        with self._lock:
+            self._order.finish_event(event)
+            self._settle_finished_copies()
+
+    def stream_finished(self, stream: StreamKey) -> None:
+        with self._lock:
+            self._order.finish_stream(stream)
+            self._settle_finished_copies()
+
+    def replayed(self, stream: StreamKey, uses: Uses) -> None:
+        with self._lock:
+            now = self._order.advance(stream, "a replay", caller())
+            for block, use in list(uses):
+                if block.storage() is None:
+                    del uses[block, use]  # a temporary of the capture
+                else:
+                    self._memory.use(block, use, now)
+
+    def flag_recorded(self, stream: StreamKey) -> None:
+        with self._lock:
+            self._order.record_flag(stream)
+
+    def flag_awaited(self, stream: StreamKey) -> None:
+        with self._lock:
+            self._order.wait_for_flag(stream)
+
+    def _uses(
+        self, task: str, given: list[tuple[int, View]], writes: list[int], shares_host: bool
+    ) -> Iterator[tuple[Block, Use]]:
+        for position, view in given if views.is_known(task) else ():
+            if shares_host or not view.is_on_host:
+                is_written = position in writes
+                region = views.region_of(view, views.is_indexed(task, position, view, is_written))
+                yield self._memory.block_of(view), Use(region, is_written)
+
+    def _settle_copies_from(self, view: View, line: str) -> None:
+        self._pinned.settle(lambda copy: copy.source.base == view.base, line)
+
+    def _settle_finished_copies(self) -> None:
+        if self._pinned:
+            self._pinned.settle(lambda copy: self._order.is_finished(copy.moment), caller())
+
+
+never_compile_methods(Watcher)
+
+
+def _checked(task: str, tensors: Fields) -> list[tuple[int, View]]:
+    given = [(position, View(*fields)) for position, fields in enumerate(tensors) if fields]
+    if any(view.dtype in _DOUBLES and not view.is_on_host for _, view in given):
+        frame = sys._getframe(1).f_back  # whoever called the operator, if it was Python
+        if not frame or not frame.f_code.co_filename.startswith(_MAY_USE_DOUBLES):
+            raise StrictModeError(
+                f"{task} at {caller()} has a float64 tensor on npu. A card has no float64, and a "
+                "cast to it gives float32."
+            )
+    return given
