@@ -176,6 +176,34 @@ def test_a_gated_replay_may_come_before_its_inputs(side):
     assert (x + y).tolist() == [5] * 8
 
 
+def test_a_callback_may_use_its_streams_results_and_fill_a_later_copy(side):
+    x, host, other = settled(8), torch.zeros(8).pin_memory(), npu.Stream()
+    release = threading.Event()
+
+    def callback(_):
+        release.wait()
+        with npu.stream(other):
+            host.copy_(x.mul_(2))
+
+    npu._subscribe_report(side)
+    with npu.stream(side):
+        x.fill_(1)
+        npu._launch_host_func(side, callback, None)
+        y = x + host.npu(non_blocking=True)
+        release.set()
+        assert y.tolist() == [4] * 8
+    npu._unsubscribe_report(side)
+
+
+def test_a_replay_belongs_to_its_graphs_device():
+    with npu.device(1):
+        x, graph = settled(8), npu.NPUGraph()
+        with npu.graph(graph):
+            y = x + 1
+    x.fill_(1), graph.replay()
+    assert y.tolist() == [2] * 8
+
+
 @pytest.mark.parametrize("write", [lambda host: host.add_(1), lambda host: host.numpy().fill(7)])
 @pytest.mark.parametrize(
     "then", [lambda host: npu.synchronize(), lambda host: host.npu(non_blocking=True)]

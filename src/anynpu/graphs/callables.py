@@ -51,10 +51,13 @@ def make_graphed_callables(
     with devices.device(tensors[0].device if tensors else devices.current_device()):
         stream = streams.reserved_stream(streams.Reserved.CAPTURE)
         devices.synchronize()
-        with streams.stream(stream):
-            for each in passes:
-                for _ in range(num_warmup_iters):
-                    each.warm_up()
+        try:
+            with streams.stream(stream):
+                for each in passes:
+                    for _ in range(num_warmup_iters):
+                        each.warm_up()
+        finally:
+            streams.current_stream().wait_stream(stream)  # after a failure, nothing else would
         pool = graph_pool_handle() if pool is None else pool
         for each in passes:
             each.capture_forward(pool, stream)

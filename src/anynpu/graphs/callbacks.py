@@ -64,6 +64,10 @@ def register() -> None:
     atexit.register(_finish_due_callbacks)
 
 
+def in_callback() -> bool:
+    return _blocking_worker.is_current_thread()
+
+
 def subscribe_report(stream: torch.Stream) -> None:
     """Lets `stream` take blocking callbacks. One thread serves every stream."""
     handle = core.stream_handle(streams.own_or_current(stream, "_subscribe_report"))

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import weakref
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -15,27 +15,43 @@ from anynpu.strict.views import StreamKey
 from anynpu.strict.watcher import Uses, Watcher
 
 
+class _Captured(NamedTuple):
+    device: int
+    # None with gates or groups: what the graph touches, and when, is settled after its replay.
+    uses: Uses | None
+    calls_back: bool
+
+
 @contextlib.contextmanager
 def shown_to(watcher: Watcher) -> Iterator[None]:
-    # None for a graph with gates or groups: what it touches, and when, is settled after its replay.
-    uses_of: weakref.WeakKeyDictionary[Any, Uses | None] = weakref.WeakKeyDictionary()
+    graphs: weakref.WeakKeyDictionary[Any, _Captured] = weakref.WeakKeyDictionary()
+    thread = watcher.thread
 
     def begun(*_: Any, **__: Any) -> None:
-        watcher.thread.captured = {}
+        thread.captured, thread.calls_back = {}, False
 
     def ended(graph: Any) -> None:
-        uses_of[graph], watcher.thread.captured = watcher.thread.captured, None
+        graphs[graph] = _Captured(core.current_device(), thread.captured, thread.calls_back)
+        thread.captured = None
 
     def made_updatable(*_: Any) -> None:
-        watcher.thread.captured = None
+        thread.captured = None
+
+    def calling_back(stream: torch.Stream, *_: Any) -> None:
+        made_updatable()
+        thread.calls_back = True
+        watcher.called_back(_key(stream))
 
     def replaying(graph: Any) -> None:
-        stream = _key(None)
-        if (uses := uses_of.get(graph)) is not None:
+        device, uses, calls_back = graphs.get(graph) or (core.current_device(), None, True)
+        stream = device, core.current_stream_id(device)
+        if uses is not None:
             watcher.replayed(stream, uses)
-        else:
-            watcher.flag_awaited(stream)
-            watcher.flag_recorded(stream)
+            return
+        watcher.flag_awaited(stream)
+        watcher.flag_recorded(stream)
+        if calls_back:
+            watcher.called_back(stream)
 
     def flagging(tell: Callable[[StreamKey], None]) -> Callable[..., None]:
         def flag(_: Any, stream: torch.Stream | None = None) -> None:
@@ -50,6 +66,7 @@ def shown_to(watcher: Watcher) -> Iterator[None]:
             (capture._NPUGraph, "capture_end", ended),
             (capture._NPUGraph, "replay", replaying),
             (core, "begin_group", made_updatable),
+            (core, "launch_host_step", calling_back),
             (groups.ExternalEvent, "record", flagging(watcher.flag_recorded)),
             (groups.ExternalEvent, "wait", flagging(watcher.flag_awaited)),
             (groups, "record_all", flagging(watcher.flag_recorded)),

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from anynpu.device.dynamo import never_compile_methods
+from anynpu.graphs.callbacks import in_callback
 from anynpu.graphs.source import caller
 from anynpu.strict import views
 from anynpu.strict.errors import StrictModeError
@@ -37,6 +38,7 @@ _MAY_USE_DOUBLES = (
 
 class _Thread(threading.local):
     captured: Uses | None = None  # what the graph that this thread is capturing will touch
+    calls_back = False  # whether that graph has a host callback
     waits = False  # whether the task under way makes the host wait
     input_storages: Sequence[int] = ()
 
@@ -50,6 +52,7 @@ class Watcher:
         self._order = Order()
         self._memory = Memory(self._order)
         self._pinned = PinnedSources()
+        self._calling_back: set[StreamKey] = set()
 
     def before(
         self, task: str, stream: StreamKey, inputs: Fields, writes: list[int], shares_host: bool
@@ -71,7 +74,7 @@ class Watcher:
             for position, view in on_host if shares_host else ():
                 if position in writes:  # the device may overwrite it, in stream order
                     self._settle_copies_from(view, now.line)
-                else:
+                elif stream not in self._calling_back:
                     self._pinned.start_copy(view, now)
 
     def after(self, task: str, stream: StreamKey, outputs: Fields) -> None:
@@ -139,6 +142,12 @@ class Watcher:
                 else:
                     self._memory.use(block, use, now)
 
+    def called_back(self, stream: StreamKey) -> None:
+        """A callback may touch what came before it, and fill the source of a later copy."""
+        with self._lock:
+            self._calling_back.add(stream)
+            self.stream_finished(stream)
+
     def flag_recorded(self, stream: StreamKey) -> None:
         with self._lock:
             self._order.record_flag(stream)
@@ -150,7 +159,7 @@ class Watcher:
     def _uses(
         self, task: str, given: list[tuple[int, View]], writes: list[int], shares_host: bool
     ) -> Iterator[tuple[Block, Use]]:
-        for position, view in given if views.is_known(task) else ():
+        for position, view in given if views.is_known(task) and not in_callback() else ():
             if shares_host or not view.is_on_host:
                 is_written = position in writes
                 region = views.region_of(view, views.is_indexed(task, position, view, is_written))
