@@ -1,6 +1,7 @@
 """Programs for CUDA. test_transfer.py runs them in one process, since the transfer is for good."""
 
 import io
+import pickle
 import zipfile
 from unittest import mock
 
@@ -26,6 +27,7 @@ def torch_cuda_is_torch_npu():
         kept = torch.ones(1000).cuda()
         assert torch.cuda.current_stream() != torch.cuda.default_stream()
         torch.cuda.synchronize(torch.device("cuda"))
+    assert torch.cuda.default_generators is torch.npu.default_generators
     assert kept.device == NPU1 and torch.cuda.memory_allocated("cuda:1") >= kept.nbytes
 
 
@@ -57,6 +59,7 @@ def devices_become_npu():
     assert x.type("torch.cuda.HalfTensor").device == x.type(torch.cuda.HalfTensor).device == NPU0
     assert torch.get_device_module("cuda") is torch.npu and torch.Event("cuda").device.type == "npu"
     assert isinstance(torch.default_generator, torch.Generator)
+    assert pickle.loads(pickle.dumps(torch.zeros))(1, device="cuda").device == NPU0
     assert torch.device("cuda").type == "cuda" and x.to("cpu") is x
 
 
@@ -70,7 +73,8 @@ def checkpoints_load_onto_npu():
     def devices(file, *where):
         return [str(each.device) for each in torch.load(io.BytesIO(file.getvalue()), *where)]
 
-    assert devices(from_cuda) == ["npu:1", "cpu"]
+    with mock.patch("torch.load", wraps=torch.load):
+        assert devices(from_cuda) == ["npu:1", "cpu"]
     assert devices(saved, "cuda:1") == ["npu:1", "npu:1"]
     assert devices(saved, {"cuda:0": "cuda:1"}) == ["npu:1", "cpu"]
     assert devices(from_cuda, {"cuda:1": "cpu", "cpu": "cuda:0"}) == ["cpu", "npu:0"]

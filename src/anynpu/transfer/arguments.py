@@ -39,7 +39,7 @@ def with_npu_devices(function: Callable[..., Any]) -> Callable[..., Any]:
     def call(*args: Any, **kwargs: Any) -> Any:
         return call_with_npu_devices(function, *args, **kwargs)
 
-    return _named_like(function, call)
+    return call
 
 
 def with_hccl(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -54,7 +54,7 @@ def with_hccl(function: Callable[..., Any]) -> Callable[..., Any]:
             kwargs["backend"] = to_hccl(kwargs["backend"])
         return call_with_npu_devices(function, *map(to_hccl, args), **kwargs)
 
-    return _named_like(function, call)
+    return call
 
 
 def class_with_npu_devices(kind: type) -> type:
@@ -67,7 +67,7 @@ def class_with_npu_devices(kind: type) -> type:
         def __instancecheck__(cls, value: object) -> bool:
             return isinstance(value, kind) if cls is made else super().__instancecheck__(value)
 
-    made = Same(kind.__name__, (kind,), {"__doc__": kind.__doc__, "__module__": kind.__module__})
+    made = Same(kind.__name__, (kind,), {})
     return made
 
 
@@ -77,7 +77,7 @@ def load(f: Any, map_location: Any = None, *args: Any, **kwargs: Any) -> Any:
         given = {saved: to_npu(wanted) for saved, wanted in (map_location or {}).items()}
         # Tensors are saved from npu now, so a rule for cuda:1 is one for npu:1.
         map_location = _SAVED_LOCATIONS | {to_npu(saved): given[saved] for saved in given} | given
-    return torch.load(f, to_npu(map_location), *args, **kwargs)
+    return torch.serialization.load(f, to_npu(map_location), *args, **kwargs)
 
 
 def cuda(
@@ -91,9 +91,3 @@ def cuda(
     if device.type != "npu":
         raise RuntimeError(f"Tensor.cuda: the device must be cuda or npu, but got {device}")
     return tensor.to(device, non_blocking=non_blocking, memory_format=memory_format)
-
-
-def _named_like(original: Callable[..., Any], call: Callable[..., Any]) -> Callable[..., Any]:
-    """With `functools.wraps`, Dynamo would take it for PyTorch's own and not look inside."""
-    call.__name__, call.__doc__ = getattr(original, "__name__", "call"), original.__doc__
-    return call

@@ -56,6 +56,8 @@ class Redirected:
         return self.value_for(module, sys._getframe(1).f_globals.get("__name__", ""))
 
     def __set__(self, module: types.ModuleType, value: Any) -> None:
+        if not programs(sys._getframe(1).f_globals.get("__name__", "")):
+            self._original = value  # as when CUDA starts, and fills in its generators
         module.__dict__[self._name] = self._original if value is self._replacement else value
 
     def __delete__(self, module: types.ModuleType) -> None:

@@ -20,7 +20,13 @@ from anynpu.distributed.backend import ProcessGroupHCCL
 from anynpu.profiler import interface as profiler
 from anynpu.transfer import arguments
 from anynpu.transfer.arguments import TENSOR_METHODS, with_hccl, with_npu_devices
-from anynpu.transfer.callers import programs, programs_and_layers, redirect, redirect_method
+from anynpu.transfer.callers import (
+    Audience,
+    programs,
+    programs_and_layers,
+    redirect,
+    redirect_method,
+)
 
 _FACTORIES = """
     arange as_tensor asarray bartlett_window blackman_window empty empty_like empty_permuted
@@ -67,10 +73,22 @@ def _unchanged(obj: Any, *args: Any, **kwargs: Any) -> Any:
     return obj
 
 
-def _taken_from(
-    source: Any, names: str, change: Callable[[Any], Any] = _unchanged
-) -> dict[str, Any]:
-    return {name: change(getattr(source, name)) for name in names.split()}
+def _taken_from(source: Any, names: str) -> dict[str, Any]:
+    return {name: getattr(source, name) for name in names.split()}
+
+
+def _adapt(
+    module: types.ModuleType,
+    names: str,
+    adapter: Callable[[Any], Any],
+    audience: Audience = programs,
+) -> None:
+    adapted = {}
+    for name, original in _taken_from(module, names).items():
+        new = adapted[name] = adapter(original)
+        new.__module__, new.__doc__ = module.__name__, original.__doc__  # pickle goes by names
+        new.__name__ = new.__qualname__ = name
+    redirect(module, adapted, audience)
 
 
 def _redirect_torch_cuda() -> None:
@@ -121,11 +139,11 @@ class _Nvtx(threading.local):
 
 def _redirect_devices() -> None:
     devices.TYPE_NAMES.add("cuda")
-    redirect(torch, _taken_from(torch, _FACTORIES, with_npu_devices), programs_and_layers)
-    redirect(torch, _taken_from(torch, "Event Generator Stream", arguments.class_with_npu_devices))
+    _adapt(torch, _FACTORIES, with_npu_devices, programs_and_layers)
+    _adapt(torch, "Event Generator Stream", arguments.class_with_npu_devices)
     redirect(torch, {"load": arguments.load})
     for module, names in _TAKE_DEVICES.items():
-        redirect(module, _taken_from(module, names, with_npu_devices))
+        _adapt(module, names, with_npu_devices)
 
     methods = {name: with_npu_devices(getattr(torch.Tensor, name)) for name in TENSOR_METHODS}
     methods["cuda"] = arguments.cuda
@@ -152,7 +170,7 @@ def _redirect_constructor(kind: Any) -> None:
 def _redirect_distributed() -> None:
     for module in (dist, dist.distributed_c10d):
         makers = "init_process_group new_group new_subgroups new_subgroups_by_enumeration"
-        redirect(module, _taken_from(module, makers, with_hccl))
+        _adapt(module, makers, with_hccl)
         redirect(
             module, {"ProcessGroupNCCL": ProcessGroupHCCL, "is_nccl_available": is_hccl_available}
         )
