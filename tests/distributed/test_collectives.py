@@ -349,6 +349,32 @@ def test_bad_arguments_are_refused_before_anything_is_sent(rank, size):
     assert x.tolist() == [size] * 4
 
 
+@pytest.mark.usefixtures("several")
+@on_ranks
+def test_on_gloo_ranks_that_disagree_all_raise_and_go_on(rank, size):
+    if backend_of().transport != "gloo":
+        return
+    odd = rank == 1
+    x, longer = torch.ones(size).npu(), torch.ones(size + odd).npu()
+    sent = [2 if odd and to == 0 else 1 for to in range(size)]
+    mistakes = {
+        f"rank 0 has {4 * size} bytes for rank 1, which expects": lambda: dist.all_reduce(longer),
+        "SUM of torch.float32.*SUM of torch.int32": lambda: dist.all_reduce(x.int() if odd else x),
+        "rank 1 reduce .MAX": lambda: dist.reduce(x, 0, ReduceOp.MAX if odd else ReduceOp.SUM),
+        "root 0, but rank 1 broadcast with root 1": lambda: dist.broadcast(x, int(odd)),
+        "all_reduce .* but rank 1 broadcast": lambda: (
+            dist.broadcast(x, 0, async_op=True).wait() if odd else dist.all_reduce(x)
+        ),
+        "in all_gather, rank 0 has": lambda: dist.all_gather([longer] * size, longer),
+        "rank 1 has 8 bytes for rank 0": lambda: dist.all_to_all_single(x, longer, None, sent),
+    }
+    for message, mistake in mistakes.items():
+        with pytest.raises(dist.DistBackendError, match=message):
+            mistake()
+    dist.all_reduce(x)
+    assert x.tolist() == [size] * size
+
+
 @pytest.mark.parametrize(
     ("gpus_by_rank", "expected"),
     [

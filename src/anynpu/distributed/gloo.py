@@ -15,9 +15,11 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch._C._distributed_c10d import AllgatherOptions
 from torch.distributed import ReduceOp
 
 from anynpu import engines
+from anynpu.distributed import agreement
 from anynpu.distributed.contract import Call, is_packed
 from anynpu.native import core
 
@@ -125,6 +127,7 @@ class Gloo:
         with stream, torch.inference_mode():
             for call in collectives:
                 staged = _staged(call)
+                self._agree_on(call)
                 with self._reporting(call):
                     getattr(self, f"_{call.name}")(staged)
                 _deliver(call, staged)
@@ -161,6 +164,15 @@ class Gloo:
                 f"hccl: {call.name} failed on rank {self._rank} of {self._size}. Another rank may "
                 f"have died, or not have made the same call within the group's timeout. {error}"
             ) from None
+
+    def _agree_on(self, call: Call) -> None:
+        own = agreement.describe(call, self._size)
+        everyone = own.new_empty(self._size * len(own))
+        options = AllgatherOptions()
+        options.timeout = call.options.timeout
+        with self._reporting(call):
+            self._gloo._allgather_base(everyone, own, options).wait()
+        agreement.check(everyone.view(self._size, -1))
 
     # The collectives, on packed host tensors.
 
