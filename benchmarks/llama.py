@@ -11,6 +11,8 @@ Step = Callable[[], Tensor]
 Transform = Callable[[nn.Module], Callable[..., Tensor]]
 # A layer's keys and values, each (batch, kv_heads, context, head_size).
 LayerCache = tuple[Tensor, Tensor]
+# Stands in for a cache and its attention: takes the new queries, keys and values.
+Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
 
 
 @dataclass(frozen=True)
@@ -57,11 +59,13 @@ class Attention(nn.Module):
         rotation: tuple[Tensor, Tensor],
         positions: Tensor,
         mask: Tensor | None,
-        cache: LayerCache | None,
+        cache: LayerCache | Attend | None,
     ) -> Tensor:
         heads = self.qkv(x).unflatten(-1, (sum(self.heads), -1)).transpose(1, 2)
         query, key, value = heads.split(self.heads, dim=1)
         query, key = rotate(query, *rotation), rotate(key, *rotation)
+        if callable(cache):
+            return self.out(cache(query, key, value))
         if cache is not None:
             key = cache[0].index_copy_(2, positions, key)
             value = cache[1].index_copy_(2, positions, value)
@@ -110,7 +114,7 @@ class Llama(nn.Module):
         return cache
 
     def forward(
-        self, tokens: Tensor, positions: Tensor, cache: list[LayerCache] | None = None
+        self, tokens: Tensor, positions: Tensor, cache: list[LayerCache | Attend] | None = None
     ) -> Tensor:
         """The logits of `tokens` (batch, length), which stand at `positions` (length,).
 
@@ -135,7 +139,11 @@ def decode_step(
 
     Weights and tokens are drawn on the CPU, so that one seed gives every device the same ones.
     """
-    model = Llama(shape).requires_grad_(False).to(device, dtype)
+    return decode_step_of(Llama(shape).requires_grad_(False).to(device, dtype), batch, transform)
+
+
+def decode_step_of(model: Llama, batch: int = 1, transform: Transform | None = None) -> Step:
+    shape, device = model.shape, model.cos.device
     cache = model.new_cache(batch)
     prompt = torch.randint(shape.vocabulary, (batch, shape.context // 2)).to(device)
     model(prompt, torch.arange(prompt.shape[1], device=device), cache)

@@ -67,9 +67,8 @@ def with_transformers(model, prompts: Tokens, tokens: int, device) -> Callable[[
     return lambda: model.generate(**inputs)[:, width:].tolist()
 
 
-def from_one_graph(model, prompts: Tokens, tokens: int) -> Callable[[], Tokens]:
-    decoder = Decoder(model, len(prompts), max(map(len, prompts)) + tokens)
-    return lambda: decoder.generate(prompts, tokens)
+def decoder_for(model, prompts: Tokens, tokens: int) -> Decoder:
+    return Decoder(model, len(prompts), max(map(len, prompts)) + tokens)
 
 
 def measure(generate: Callable[[], Tokens]) -> tuple[Tokens, float]:
@@ -101,21 +100,31 @@ def main() -> None:
         prompts = [encode(tokenizer, text).input_ids[0].tolist() for text in options.prompt]
 
     try:
-        ours = from_one_graph(copy.deepcopy(model), prompts, options.tokens)
+        decoder = decoder_for(copy.deepcopy(model), prompts, options.tokens)
     except UnsupportedModel as error:
         sys.exit(f"This demo cannot run {type(model).__name__}: {error}. Try examples/generate.py.")
-    answers, speed = measure(ours)
-    for text, answer in zip(options.prompt, answers, strict=True):
-        print(f"\n> {text}\n{readable(answer, tokenizer)}")
-
     expected, plain_speed = measure(with_transformers(model, prompts, options.tokens, engine))
-    for text, answer, wanted in zip(options.prompt, answers, expected, strict=True):
-        if answer != wanted:
-            sys.exit(f"The answer to {text!r} differs from transformers':\n{answer}\n{wanted}")
+
+    def checked_speed() -> float:
+        answers, speed = measure(lambda: decoder.generate(prompts, options.tokens))
+        for text, answer, wanted in zip(options.prompt, answers, expected, strict=True):
+            if answer != wanted:
+                sys.exit(f"The answer to {text!r} differs from transformers':\n{answer}\n{wanted}")
+        return speed
+
+    speed = checked_speed()
+    for text, answer in zip(options.prompt, expected, strict=True):
+        print(f"\n> {text}\n{readable(answer, tokenizer)}")
+    print("\nFusing the graph. The first time, this can take a minute.", file=sys.stderr)
+    decoder.fuse()
+    fused_speed = checked_speed()
+
     sizes = ", ".join(str(len(prompt)) for prompt in prompts)
     print(f"\nPrompts of {sizes} tokens, and {options.tokens} more for each, in float32:")
     print(f"{f'transformers on {engine}':22}{plain_speed:8.1f} tokens/s")
-    print(f"{'one graph on npu':22}{speed:8.1f} tokens/s, {speed / plain_speed:.1f}x, same tokens")
+    for label, ours in (("one graph on npu", speed), ("with the super kernel", fused_speed)):
+        print(f"{label:22}{ours:8.1f} tokens/s, {ours / plain_speed:.1f}x, same tokens")
+    print(f"The super kernel's gain: {fused_speed / speed:.2f}x")
 
 
 if __name__ == "__main__":

@@ -90,15 +90,19 @@ class Decoder:
         self.text = torch.zeros(sequences, capacity, dtype=torch.int64, device="npu")
         self.newest = torch.zeros(sequences, 1, dtype=torch.int64, device="npu")
 
-        self._step()  # makes the pools and loads the kernels
+        self._decode()  # makes the pools and loads the kernels
         self.graph = torch.npu.NPUGraph()
         try:
             with torch.npu.graph(self.graph, auto_dispatch_capture=True):
-                self._step()
+                self._decode()
         except RuntimeError as error:
             if "not permitted" not in str(error):  # as reading a value on the host is
                 raise
             raise UnsupportedModel(f"its decode step cannot be captured ({error})") from error
+
+    def fuse(self) -> None:
+        """Turns the step into fewer and faster kernels. Its attention stays updatable."""
+        self.graph.super_kernel_optimize({"early_start": 1})
 
     @torch.no_grad()
     def generate(self, prompts: Sequence[Sequence[int]], tokens: int) -> list[list[int]]:
@@ -111,12 +115,16 @@ class Decoder:
                 f"their lengths are {lengths}."
             )
         self._read(prompts, lengths)
-        updates = self.graph.graph_dispatch_mode.update_stream
         for step in range(1, tokens):
-            updates.wait_stream(torch.npu.current_stream())  # orders the streams, not the host
-            self.graph.replay()  # runs up to the first attention, and waits there
-            self.graph.update([{"actual_seq_lengths_kv": [each + step for each in lengths]}])
+            self.step([each + step for each in lengths])
         return [row[at : at + tokens] for row, at in zip(self.text.tolist(), lengths, strict=True)]
+
+    def step(self, lengths: list[int]) -> None:
+        """Appends a token to each sequence. `lengths` count those that it has now."""
+        updates = self.graph.graph_dispatch_mode.update_stream
+        updates.wait_stream(torch.npu.current_stream())  # orders the streams, not the host
+        self.graph.replay()  # runs up to the first attention, and waits there
+        self.graph.update([{"actual_seq_lengths_kv": lengths}])
 
     def _read(self, prompts: Sequence[Sequence[int]], lengths: list[int]) -> None:
         packed = [
@@ -129,7 +137,7 @@ class Decoder:
         self.newest.copy_(positions[last, None])
         self._advance(tokens, positions, self.cache.slots[sequences, positions], lengths, last)
 
-    def _step(self) -> None:
+    def _decode(self) -> None:
         tokens, slots = self.text.gather(1, self.newest), self.cache.slots.gather(1, self.newest)
         self._advance(tokens, self.newest, slots, [1] * len(tokens))
 

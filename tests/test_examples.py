@@ -83,13 +83,15 @@ def test_one_graph_decodes_as_transformers_does(example, monkeypatch, plain, kin
 
 
 @pytest.mark.parametrize("source", ["folder", "random"])
-def test_the_demo_prints_answers_and_both_speeds(run_demo, tmp_path, capsys, source):
+def test_the_demo_prints_answers_and_speeds(run_demo, tmp_path, capsys, source):
     model = ["--model", save(untrained("llama"), tmp_path)]
     run_demo(*(model if source == "folder" else ["--random-weights"]), "--prompt=A", "--prompt=Why")
     printed = capsys.readouterr().out
     assert "> A\n" in printed and "> Why\n" in printed
     assert re.search(rf"transformers on {anynpu.engine_name()} +[\d.]+ tokens/s", printed)
     assert re.search(r"one graph on npu +[\d.]+ tokens/s, [\d.]+x, same tokens", printed)
+    assert re.search(r"with the super kernel +[\d.]+ tokens/s, [\d.]+x, same tokens", printed)
+    assert re.search(r"The super kernel's gain: [\d.]+x", printed)
 
 
 def test_the_demo_fails_if_the_graph_keeps_its_captured_lengths(run_demo, monkeypatch):

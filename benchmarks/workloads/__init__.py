@@ -16,6 +16,7 @@ from benchmarks.workloads import (
     operators,
     packages,
     startup,
+    super_kernel,
     user_kernels,
 )
 
@@ -25,6 +26,7 @@ GROUPS = (
     compiled,
     groups,
     graphs,
+    super_kernel,
     attention,
     operators,
     user_kernels,

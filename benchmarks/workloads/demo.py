@@ -1,5 +1,6 @@
 """What `make demo` measures, on its model with random weights."""
 
+import functools
 import importlib
 import sys
 import time
@@ -9,7 +10,7 @@ from types import ModuleType
 
 import torch
 
-from benchmarks.harness import Context, Meter, Row, Side, Target
+from benchmarks.harness import Context, Meter, Row, Side, Target, timed
 
 _EXAMPLES = str(Path(__file__).parents[2] / "examples")
 _PROMPT_LENGTHS = (36, 42, 53, 68)
@@ -39,14 +40,43 @@ def _whole_runs(generate: Callable[[], list[list[int]]]) -> Meter:
 def rows(context: Context) -> Iterator[Row]:
     tokens = context.pick(cpu=32, cuda=64, quick=3)
 
-    def prepare(device: torch.device) -> Meter:
-        demo = _demo()
+    def problem() -> tuple:
         model = untrained_model(**(_TINY if context.quick else {}))
-        prompts = [torch.randint(256, (length,)).tolist() for length in _PROMPT_LENGTHS]
-        if device.type == "npu":
-            return _whole_runs(demo.from_one_graph(model, prompts, tokens))
-        return _whole_runs(demo.with_transformers(model, prompts, tokens, device))
+        return model, [torch.randint(256, (length,)).tolist() for length in _PROMPT_LENGTHS]
 
+    def prepare(device: torch.device) -> Meter:
+        model, prompts = problem()
+        if device.type != "npu":
+            return _whole_runs(_demo().with_transformers(model, prompts, tokens, device))
+        decoder = _demo().decoder_for(model, prompts, tokens)
+        decoder.fuse()
+        return _whole_runs(lambda: decoder.generate(prompts, tokens))
+
+    def prepare_step(device: torch.device, *, fused: bool) -> Meter:
+        model, prompts = problem()
+        decoder = _demo().decoder_for(model, prompts, tokens)
+        if fused:
+            decoder.fuse()
+        decoder.generate(prompts, 1)
+        newest, lengths = decoder.newest.clone(), [len(each) + 1 for each in prompts]
+
+        def step() -> torch.Tensor:
+            decoder.newest.copy_(newest)
+            decoder.step(lengths)
+            return decoder.text
+
+        return timed(step, device)
+
+    yield Row(
+        "demo/step",
+        f"One decode step of SmolLM2-135M in float32, batch {len(_PROMPT_LENGTHS)}",
+        Target("speedup", at_least=1.2 if context.engine == "cpu" else 1),
+        [
+            Side("super kernel", functools.partial(prepare_step, fused=True)),
+            Side("as captured", functools.partial(prepare_step, fused=False)),
+        ],
+        tolerance=0,
+    )
     yield Row(
         "demo/generate",
         f"SmolLM2-135M in float32: {len(_PROMPT_LENGTHS)} prompts, and {tokens} tokens for each",

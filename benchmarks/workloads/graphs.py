@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -10,14 +11,19 @@ from torch import Tensor, nn
 from benchmarks import llama
 from benchmarks.harness import Context, Meter, Row, Side, Target, timed
 
-_SMALL_OPERATORS = 200
+SMALL_OPERATORS = 200
 
 
-def captured(step: llama.Step, device: torch.device) -> llama.Step:
+def captured(
+    step: llama.Step, device: torch.device, then: Callable[[Any], object] | None = None
+) -> llama.Step:
+    """`then` gets the graph once it is captured."""
     module = torch.get_device_module(device)
     graph = torch.npu.NPUGraph() if device.type == "npu" else torch.cuda.CUDAGraph()
     with module.graph(graph):
         output = step()
+    if then:
+        then(graph)
     graph.step = step  # a CUDAGraph does not keep alive the tensors that it reads
     return lambda: graph.replay() or output
 
@@ -44,7 +50,7 @@ class GatedProduct:
 
 
 @functools.cache
-def _decoder(shape: llama.Shape, device: torch.device, dtype: torch.dtype) -> tuple:
+def decoder(shape: llama.Shape, device: torch.device, dtype: torch.dtype) -> tuple:
     """The rows share one model, since drawing its weights takes longer than measuring them."""
     models: list[nn.Module] = []
     step = llama.decode_step(shape, device, dtype, 1, lambda model: models.append(model) or model)
@@ -56,10 +62,10 @@ def _decode_rows(context: Context) -> Iterator[Row]:
     shape = context.pick(cpu=llama.SMALL, cuda=llama.LLAMA_3_2_1B, quick=llama.TINY)
 
     def ungated(device: torch.device) -> Meter:
-        return timed(captured(_decoder(shape, device, context.dtype)[0], device), device)
+        return timed(captured(decoder(shape, device, context.dtype)[0], device), device)
 
     def gated(device: torch.device, *, update: bool, replay_first: bool) -> Meter:
-        step, model = _decoder(shape, device, context.dtype)
+        step, model = decoder(shape, device, context.dtype)
         layers = [each for block in model.blocks for each in (block.attention.out, block.down)]
         products = [GatedProduct(layer.weight.T) for layer in layers]
         for layer, product in zip(layers, products, strict=True):
@@ -126,12 +132,12 @@ def _update(device: torch.device) -> Meter:
     return Meter(lambda: meter.sample() / groups)
 
 
-def _small_operators(device: torch.device) -> llama.Step:
+def small_operators(device: torch.device) -> llama.Step:
     a, b = torch.rand(2, 16).to(device).unbind()
 
     def step() -> Tensor:
         x = a
-        for _ in range(_SMALL_OPERATORS // 4):
+        for _ in range(SMALL_OPERATORS // 4):
             x = torch.tanh(x * a + b) - a
         return x
 
@@ -150,10 +156,10 @@ def rows(context: Context) -> Iterator[Row]:
     )
     yield Row(
         "graphs/small",
-        f"Replay of {_SMALL_OPERATORS} small operators, against eager",
+        f"Replay of {SMALL_OPERATORS} small operators, against eager",
         Target("speedup", at_least=None if on_gpu else 2),
         [
-            Side("npu", lambda device: timed(captured(_small_operators(device), device), device)),
-            Side("plain", lambda device: timed(_small_operators(device), device), plain=True),
+            Side("npu", lambda device: timed(captured(small_operators(device), device), device)),
+            Side("plain", lambda device: timed(small_operators(device), device), plain=True),
         ],
     )

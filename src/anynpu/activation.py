@@ -6,7 +6,18 @@ import sys
 
 import torch
 
-from anynpu import compiler, distributed, engines, graphs, npu, ops, profiler, settings, versions
+from anynpu import (
+    compiler,
+    distributed,
+    engines,
+    fusion,
+    graphs,
+    npu,
+    ops,
+    profiler,
+    settings,
+    versions,
+)
 from anynpu.device import patches, properties, sharing
 from anynpu.native import core
 
@@ -52,6 +63,7 @@ def activate() -> None:
     distributed.register()
     profiler.register()
     compiler.register()
+    fusion.register()
     if chosen.is_strict:
         importlib.import_module("anynpu.strict").enable()
     if chosen.transfers_cuda:

@@ -99,6 +99,7 @@ from anynpu.device.tensor_types import (
     LongTensor,
     ShortTensor,
 )
+from anynpu.fusion.scopes import super_kernel_scope_begin, super_kernel_scope_end
 from anynpu.graphs import alignment as _npugraph_utils
 from anynpu.graphs import handlers as _npugraph_handlers
 from anynpu.graphs import names as graphs

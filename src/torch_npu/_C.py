@@ -6,6 +6,8 @@ import sys
 
 from anynpu.compiler.packages import runner as _aoti
 from anynpu.distributed import names as _distributed_c10d
+from anynpu.fusion.scopes import super_kernel_scope_begin as _super_kernel_scope_begin
+from anynpu.fusion.scopes import super_kernel_scope_end as _super_kernel_scope_end
 from anynpu.graphs.callbacks import launch_host_func as _launch_host_func
 from anynpu.graphs.callbacks import launch_host_func_pending as _launch_host_func_pending
 from anynpu.graphs.callbacks import subscribe_report as _subscribe_report

@@ -1,9 +1,11 @@
-"""Two ways to run a program from programs.py. Both return what it computed, by name."""
+"""Ways to run a program from programs.py. Each returns what it computed, by name."""
 
 import itertools
+import random
 from dataclasses import dataclass
 
 import torch
+from fused import optimize
 from programs import SIZE, STATE
 
 import torch_npu
@@ -176,11 +178,43 @@ class Graphed(Runner):
         return host.copy_(tensor, non_blocking=True)
 
 
-def check(program, runner, reference):
-    """Raises, with the program's listing, unless both runners give the same bits."""
+class Optimized(Graphed):
+    """Each program gets other options."""
+
+    def run(self, program):
+        rng = random.Random(program.seed)
+        self.options = {
+            key: rng.randint(0, 1)
+            for key in ("stream_fusion", "auto_op_parallel", "early_start", "constant_codegen")
+        }
+        bypasses = {
+            "task_breaker_bypass": rng.randint(0, 1),
+            "value_breaker_bypass": rng.randint(0, 3),
+        }
+        self.options["aggressive_opt_strategies"] = bypasses
+        return super().run(program)
+
+    def captured(self, graph):
+        optimize(graph, self.options)
+
+
+class OptimizedLate(Optimized):
+    """Only once all the stages are captured, and nothing is held any more."""
+
+    def captured(self, graph):
+        pass
+
+    def prepare(self, stages):
+        super().prepare(stages)
+        for graph, _, _ in self.graphs:
+            optimize(graph, self.options)
+
+
+def check(program, runner, reference, tolerance=0):
+    """Raises, with the program's listing, unless both runners agree: by default in every bit."""
     try:
         expected = reference.run(program)
-        torch.testing.assert_close(runner.run(program), expected, rtol=0, atol=0)
+        torch.testing.assert_close(runner.run(program), expected, rtol=tolerance, atol=tolerance)
     except Exception as error:
         error.add_note(f"\n{program}")
         raise

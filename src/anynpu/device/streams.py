@@ -78,6 +78,10 @@ class Reserved(enum.IntEnum):
     CAPTURE = 0
     UPDATE = 1
     COMPILED_CAPTURE = 2
+    REWRITE_0, REWRITE_1, REWRITE_2, REWRITE_3 = range(3, 7)
+
+
+REWRITE_STREAMS = [each for each in Reserved if each.name.startswith("REWRITE")]
 
 
 class Event(torch.Event):

@@ -33,6 +33,8 @@ class Engine(ABC):
     # Whether Inductor's kernels take their seeds from a tensor that an npu operator can make.
     # Otherwise compiled code borrows the engine's default generator.
     seeds_from_npu: bool
+    # Whether it has graphs of its own, so that a capture calls its kernels.
+    captures_kernels: bool
     # Operators whose npu kernel accepts more than the engine's, so compiled code keeps them on npu.
     widened_operators: frozenset[str] = frozenset()
     # The C functions with which an AOTInductor model allocates and frees its weights, when it is

@@ -6,7 +6,7 @@ import itertools
 import os
 import re
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, NoReturn
 
 import torch
@@ -22,6 +22,13 @@ from anynpu.native import core
 Pool = tuple[int, int]
 
 _graph_numbers = itertools.count()
+# fusion/ supplies it. It takes a graph, what it last returned for that graph, and the options.
+_optimizer: Callable[["core.Graph", Any, Any, Any], Any]
+
+
+def install_optimizer(optimizer: Callable[["core.Graph", Any, Any, Any], Any]) -> None:
+    global _optimizer
+    _optimizer = optimizer
 
 
 def graph_pool_handle() -> Pool:
@@ -40,6 +47,7 @@ class _NPUGraph:
     def __init__(self) -> None:
         self._graph = core.Graph()
         self._number = next(_graph_numbers)
+        self._optimized: Any = None
 
     def capture_begin(self, pool: Pool | None, capture_error_mode: str, report_shape: bool) -> None:
         """The tape always keeps shapes, whatever `report_shape` says."""
@@ -66,6 +74,18 @@ class _NPUGraph:
     def reset(self) -> None:
         """Drops the graph and its share of the pool. The instance can capture again."""
         self._graph.reset()
+        self._optimized = None
+
+    def super_kernel_optimize(
+        self,
+        optimize_options: dict[str, Any] | None = None,
+        debug_options: dict[str, Any] | None = None,
+    ) -> None:
+        """Fuses the captured kernels. Later replays give the same results, to rounding, sooner.
+
+        It runs nothing on the graph's tensors. If it raises, the graph is as it was.
+        """
+        self._optimized = _optimizer(self._graph, self._optimized, optimize_options, debug_options)
 
     def pool(self) -> Pool:
         """A token with which another capture can share this graph's memory."""
@@ -76,7 +96,8 @@ class _NPUGraph:
 
     def debug_dump(self, debug_path: str | os.PathLike[str]) -> None:
         """Writes the captured tasks as a trace for Perfetto, and an aligned copy beside it."""
-        trace.dump(self._graph.tape(), self._number, debug_path)
+        report = self._optimized.report if self._optimized else trace.FusionReport()
+        trace.dump(self._graph.tape(), report, self._number, debug_path)
 
     def register_generator_state(self, generator: torch.Generator) -> None:
         warnings.warn(

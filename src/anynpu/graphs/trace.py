@@ -3,7 +3,9 @@
 import logging
 import os
 import warnings
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -24,17 +26,63 @@ _TASK_TYPES = {
 _DURATION = 1.0
 
 
-def dump(tape: "Sequence[core.TapeEntry] | None", model: int, path: str | os.PathLike[str]) -> None:
+@dataclass(frozen=True)
+class SuperKernel:
+    members: list[int]  # entries of the tape
+    ending: str  # why it has no more
+    code: Path | None
+
+
+@dataclass
+class FusionReport:
+    kernels: list[SuperKernel] = field(default_factory=list)
+    left_alone: dict[int, str] = field(default_factory=dict)  # why, by entry
+    has_failures: bool = False
+
+
+def dump(
+    tape: "Sequence[core.TapeEntry] | None",
+    report: FusionReport,
+    model: int,
+    path: str | os.PathLike[str],
+) -> None:
     file = Path(path)
     if tape is None:
         warnings.warn(f"debug_dump did not write {file}: no capture has finished.", stacklevel=3)
         return
-    alignment.write_events([_event(entry, task, model) for task, entry in enumerate(tape)], file)
+    alignment.write_events(list(_events(tape, report, model)), file)
     warnings.warn(f"debug_dump wrote {file}. Its times are not measured.", stacklevel=3)
     try:
         alignment.align_trace_json(path, None)
     except Exception:
         _log.warning("debug_dump could not write an aligned copy of %s", file, exc_info=True)
+
+
+def _events(
+    tape: "Sequence[core.TapeEntry]", report: FusionReport, model: int
+) -> Iterator[dict[str, Any]]:
+    """A super kernel stands in the place of its last member."""
+    fused = {member for kernel in report.kernels for member in kernel.members}
+    ending_at = defaultdict(list)
+    for number, kernel in enumerate(report.kernels):
+        ending_at[kernel.members[-1]].append((number, kernel))
+    for task, entry in enumerate(tape):
+        for number, kernel in ending_at[task]:
+            event = _event(entry, task, model)
+            event["name"] = f"super_kernel_{number}"
+            del event["args"]["Inputs"], event["args"]["Outputs"]
+            event["args"] |= {
+                "Task Type": "SUPER_KERNEL",
+                "Members": [f"{tape[each].name} at {tape[each].source}" for each in kernel.members],
+                "Ended Because": kernel.ending,
+                **({"Code": os.fspath(kernel.code)} if kernel.code else {}),
+            }
+            yield event
+        if task in report.left_alone or task not in fused:
+            event = _event(entry, task, model)
+            if task in report.left_alone:
+                event["args"]["Not Fused Because"] = report.left_alone[task]
+            yield event
 
 
 def _event(entry: "core.TapeEntry", task: int, model: int) -> dict[str, Any]:

@@ -13,6 +13,7 @@ from anynpu.native import core
 class CpuEngine(Engine):
     name = "cpu"
     seeds_from_npu = True
+    captures_kernels = False
     widened_operators = frozenset({"aten.histc.default"})
     weight_allocator = ("malloc", "free")
     profiler_activity = torch.profiler.ProfilerActivity.CPU

@@ -30,6 +30,7 @@ def why_unusable() -> str | None:
 class CudaEngine(Engine):
     name = "cuda"
     seeds_from_npu = False
+    captures_kernels = True
     weight_allocator = (
         "aoti_torch_cuda_caching_allocator_raw_alloc",
         "aoti_torch_cuda_caching_allocator_raw_delete",

@@ -41,13 +41,16 @@ struct TrackedBacking {
   c10::Storage storage;
   Ledger* ledger;
   size_t counted_bytes;
-  std::weak_ptr<EnginePool> graph_pool;
+  std::shared_ptr<Allocation> allocation;
 
   TrackedBacking(c10::Storage backing, c10::DeviceIndex index)
       : storage(std::move(backing)),
         ledger(ledger_of(index)),
         counted_bytes((storage.nbytes() + 511) / 512 * 512) {
-    if (CaptureRecorder* capture = current_capture(index)) graph_pool = capture->pool();
+    if (CaptureRecorder* capture = current_capture(index)) {
+      allocation.reset(
+          new Allocation{capture->pool(), capture->serial, storage.getWeakStorageImpl()});
+    }
     if (!ledger || !counted_bytes) return;
     std::lock_guard lock(ledger->mutex);
     ledger->count.increase(1);
@@ -80,9 +83,19 @@ c10::StorageImpl* backing_of(const c10::DataPtr& memory) {
   return tracked ? tracked->storage.unsafeGetStorageImpl() : nullptr;
 }
 
-void release_weak_storage(void* pool) {
-  if (!is_in_bad_fork()) delete static_cast<std::shared_ptr<EnginePool>*>(pool);
-}
+// The context of a DataPtr that does not own its bytes.
+struct Unowned {
+  std::shared_ptr<Allocation> allocation;
+  std::shared_ptr<EnginePool> kept_pool;
+
+  static void release(void* context) {
+    if (!is_in_bad_fork()) delete static_cast<Unowned*>(context);
+  }
+  c10::Storage over(const c10::Storage& storage, c10::Device device) && {
+    c10::DataPtr memory(storage.data_ptr().get(), new Unowned(std::move(*this)), &release, device);
+    return c10::Storage({}, storage.nbytes(), std::move(memory));
+  }
+};
 
 c10::DataPtr own(c10::Storage backing, c10::DeviceIndex index) {
   void* data = const_cast<void*>(backing.data());
@@ -248,20 +261,38 @@ void resize_storage(const c10::Storage& storage, size_t bytes) {
   c10::Storage resized({}, bytes, allocate_on(storage.device().index(), bytes), &npu_allocator(),
                        /*resizable=*/true);
   if (size_t kept = std::min(bytes, storage.nbytes())) copy_bytes(resized, storage, kept);
-  rebind(storage, engine_storage(resized));
+  storage.set_nbytes(bytes);
+  storage.set_data_ptr_noswap(resized.set_data_ptr({nullptr, storage.device()}));
+}
+
+std::shared_ptr<Allocation> allocation_of(const c10::Storage& storage) {
+  const c10::DataPtr& memory = storage.data_ptr();
+  if (TrackedBacking* backing = TrackedBacking::of(memory)) return backing->allocation;
+  auto* unowned = memory.cast_context<Unowned>(&Unowned::release);
+  return unowned ? unowned->allocation : nullptr;
 }
 
 std::shared_ptr<EnginePool> graph_pool_of(const c10::Storage& storage) {
-  const c10::DataPtr& memory = storage.data_ptr();
-  if (TrackedBacking* backing = TrackedBacking::of(memory)) return backing->graph_pool.lock();
-  auto* kept = memory.cast_context<std::shared_ptr<EnginePool>>(&release_weak_storage);
-  return kept ? *kept : nullptr;
+  std::shared_ptr<Allocation> allocation = allocation_of(storage);
+  return allocation ? allocation->pool.lock() : nullptr;
 }
 
-c10::Storage weak_storage(const c10::Storage& storage) {
-  c10::DataPtr memory(storage.data_ptr().get(), new std::shared_ptr(graph_pool_of(storage)),
-                      &release_weak_storage, storage.device());
-  return c10::Storage({}, storage.nbytes(), std::move(memory));
+c10::Storage weak_storage(const c10::Storage& storage, c10::Device device) {
+  std::shared_ptr<Allocation> allocation = allocation_of(storage);
+  if (allocation) allocation->is_exposed = true;
+  return Unowned{allocation, graph_pool_of(storage)}.over(storage, device);
+}
+
+c10::Storage bound_storage(const c10::Storage& storage, c10::Device device) {
+  return Unowned{allocation_of(storage)}.over(storage, device);
+}
+
+c10::Storage second_npu_storage(c10::Storage backing, c10::DeviceIndex index) {
+  size_t bytes = backing.nbytes();
+  bool resizable = backing.resizable();
+  void* data = const_cast<void*>(backing.data());
+  c10::DataPtr memory(data, backing.unsafeReleaseStorageImpl(), &release_backing, {kNpu, index});
+  return c10::Storage({}, bytes, std::move(memory), &npu_allocator(), resizable);
 }
 
 c10::DeviceAllocator& npu_allocator() {

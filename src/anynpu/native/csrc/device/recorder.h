@@ -34,6 +34,11 @@ class CaptureRecorder : public Recorder {
   virtual const std::shared_ptr<EnginePool>& pool() const = 0;
   // What stands in for a generator's state until the capture ends.
   virtual Draw& position_of(const std::shared_ptr<Draw>& state) = 0;
+
+  const uint64_t serial = ++last_serial_;  // never 0
+
+ private:
+  static inline std::atomic<uint64_t> last_serial_ = 0;
 };
 
 // Which threads may not copy with the host, or wait for it, while a capture is under way.

@@ -155,7 +155,7 @@ ANYNPU_API Stream& default_stream(c10::DeviceIndex index);
 // The next of a fixed set of streams, in turn. A negative priority is high.
 ANYNPU_API Stream& pooled_stream(c10::DeviceIndex index, int priority);
 // Streams that the pools never hand out, for anynpu's own use.
-constexpr int kReservedStreams = 3;
+constexpr int kReservedStreams = 7;
 ANYNPU_API Stream& reserved_stream(c10::DeviceIndex index, int number);
 ANYNPU_API Stream& current_stream(c10::DeviceIndex index);
 ANYNPU_API void set_current_stream(Stream& stream);

@@ -1,6 +1,7 @@
 // The one way into a stream for work that may have to wait its turn.
 #pragma once
 
+#include <ATen/core/ivalue.h>
 #include <c10/core/GradMode.h>
 
 #include "device/profiling.h"
@@ -33,6 +34,8 @@ struct Task {
 
   // The rest is for graphs.
   std::string name = "task";
+  // Those of the operator `name`, if it is one, with a blank for each of the inputs.
+  std::optional<std::vector<c10::IValue>> arguments;
   bool is_copy = false;
   // Set if it also acts on the host, so that each replay must run it and not just its kernels.
   bool calls_host = false;

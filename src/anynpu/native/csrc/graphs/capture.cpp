@@ -55,8 +55,8 @@ class Capture::Point final : public CapturedPoint {
 Capture::Capture(Stream& origin, std::shared_ptr<EnginePool> pool, ErrorMode mode)
     : origin_(origin) {
   program_->device = origin.where.npu;
-  program_->capturer = pool->new_capturer();
-  program_->pool = std::move(pool);
+  schedule_->capturer = pool->new_capturer();
+  schedule_->pool = std::move(pool);
   admit(origin);
   under_way_.emplace(mode);
 }
@@ -106,7 +106,7 @@ std::shared_ptr<Program> Capture::finish() {
   for (const Shadow& shadow : shadows_) {
     program_->generators.push_back({shadow.state, shadow.position.offset - shadow.start.offset});
   }
-  program_->is_finished = true;
+  program_->install(schedule_);
   return program_;
 }
 
@@ -121,28 +121,35 @@ void Capture::note(TapeEntry entry, Stream& stream) {
 }
 
 Tensors Capture::record(Task task, Stream& stream) {
+  return record(std::move(task), stream, std::nullopt);
+}
+
+Tensors Capture::record(Task task, Stream& stream, std::optional<DrawSlot> slot) {
   auto lock = lock_patiently(mutex_);
   TORCH_CHECK(!group_stream_ || group_stream_ == &stream, task.name,
               ": work may not go to another stream while a task group is open.");
   TORCH_CHECK(!group_stream_ || !task.calls_host, "A task group may hold only operators, but ",
               task.name, " prints or saves a tensor.");
-  bool engine_captures = program_->capturer && !task.calls_host;
+  bool engine_captures = schedule_->capturer && !task.calls_host;
   Tensors outputs;
   if (!engine_captures || !task.never_waits) outputs = promise_outputs(task, kWhileCapturing);
 
-  LaunchBuilder builder(task, pool().get());
-  DrawSlot draw = task.randomness == Randomness::kNone ? DrawSlot{} : reserve_slot(task);
+  bool calls_host = task.calls_host;
+  LaunchBuilder builder(task, pool().get(), group_stream_ ? 0 : serial);
+  if (!slot) slot = task.randomness == Randomness::kNone ? DrawSlot{} : reserve_slot(task);
   if (engine_captures) {
     outputs.clear();
-    outputs = capture_kernels(task, stream, draw);
+    outputs = capture_kernels(task, stream, *slot);
   }
-  std::shared_ptr<Launch> launch = builder.finish(task, outputs);
-  launch->draw = draw;
-  note({Kind::kLaunch, task.name, 0, "", 0, -1, shapes_of(launch->inputs), shapes_of(outputs)},
+  std::shared_ptr<Launch> launch = builder.finish(std::move(task), outputs);
+  launch->draw = *slot;
+  launch->entry = program_->tape.size();
+  note({Kind::kLaunch, launch->task.name, 0, "", 0, -1, shapes_of(launch->inputs),
+        shapes_of(outputs)},
        stream);
-  if (task.calls_host) cut();  // it gets a piece of its own, which has no kernels
+  if (calls_host) cut();  // it gets a piece of its own, which has no kernels
   piece_->launches.push_back(std::move(launch));
-  if (task.calls_host) cut();
+  if (calls_host) cut();
   return outputs;
 }
 
@@ -191,7 +198,7 @@ void Capture::add_step(Step step, TapeEntry entry, Stream& stream) {
   auto lock = lock_patiently(mutex_);
   TORCH_CHECK(!group_stream_, "A task group may hold only operators, but got ", entry.name, ".");
   cut();
-  program_->steps.push_back(std::move(step));
+  schedule_->steps.push_back(std::move(step));
   note(std::move(entry), stream);
 }
 
@@ -244,18 +251,29 @@ GroupHandle Capture::end_group(Stream& stream) {
               "graph_task_group_end: the task group began on another stream.");
   group_stream_ = nullptr;
   ++groups_;
-  auto group = std::make_shared<Group>(close_piece());
-  program_->steps.push_back(group);
+  auto group = std::make_shared<Group>(close_piece(), pool());
+  schedule_->steps.push_back(group);
   return {program_, group};
 }
 
+void Capture::mark_scope(std::optional<std::string> name, bool begins) {
+  auto lock = lock_patiently(mutex_);
+  program_->scope_markers.push_back({std::move(name), begins, program_->tape.size()});
+}
+
+void Capture::adopt(Step step) {
+  auto lock = lock_patiently(mutex_);
+  cut();
+  schedule_->steps.push_back(std::move(step));
+}
+
 void Capture::open_piece(Stream& stream) {
-  if (!program_->capturer || members_[&stream].in_open_piece) return;
+  if (!schedule_->capturer || members_[&stream].in_open_piece) return;
   if (!piece_start_) {
     ReplayScope scope(origin_);
     piece_generator_ = engine().new_generator(origin_.where.device);
     RandomScope own_state(piece_generator_, Randomness::kEngineDefault);
-    program_->capturer->begin(origin_.engine_stream);
+    schedule_->capturer->begin(origin_.engine_stream);
     piece_start_ = engine().new_event(/*timing=*/false);
     piece_start_->record(origin_.engine_stream);
     members_[&origin_].in_open_piece = true;
@@ -284,14 +302,14 @@ Tensors Capture::capture_kernels(Task& task, Stream& stream, DrawSlot draw) {
     }
     return run_now(task, stream);
   } catch (const std::exception& error) {
-    if (!program_->capturer->is_spoiled(origin_.engine_stream)) throw;
+    if (!schedule_->capturer->is_spoiled(origin_.engine_stream)) throw;
     // The tape is whole, so the capture goes on. What the engine lost is replayed task by task.
     std::shared_ptr<Piece> lost = close_piece();
     if (group_stream_) {
       piece_->launches = std::move(lost->launches);
       piece_is_partial_ = true;
     } else {
-      program_->steps.push_back(std::move(lost));
+      schedule_->steps.push_back(std::move(lost));
     }
     TORCH_CHECK(false, task.name, " did something that is not permitted ", kWhileCapturing,
                 ", such as waiting for the device: ", c10::GetExceptionString(error));
@@ -306,20 +324,20 @@ std::shared_ptr<Piece> Capture::close_piece() {
   if (!event) return piece;
 
   ReplayScope scope(origin_);
-  bool spoiled = program_->capturer->is_spoiled(origin_.engine_stream);
+  bool spoiled = schedule_->capturer->is_spoiled(origin_.engine_stream);
   for (auto& [stream, member] : members_) {
     if (!std::exchange(member.in_open_piece, false) || stream == &origin_ || spoiled) continue;
     event->record(stream->engine_stream);
     event->block(origin_.engine_stream);
   }
-  std::shared_ptr<Kernels> kernels = program_->capturer->end(origin_.engine_stream);
+  std::shared_ptr<Kernels> kernels = schedule_->capturer->end(origin_.engine_stream);
   if (!partial && !piece->launches.empty()) piece->kernels = std::move(kernels);
   return piece;
 }
 
 void Capture::cut() {
   std::shared_ptr<Piece> piece = close_piece();
-  if (!piece->launches.empty()) program_->steps.push_back(std::move(piece));
+  if (!piece->launches.empty()) schedule_->steps.push_back(std::move(piece));
 }
 
 }  // namespace anynpu

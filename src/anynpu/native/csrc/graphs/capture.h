@@ -28,9 +28,11 @@ class ANYNPU_API Capture final : public CaptureRecorder,
   std::shared_ptr<Program> finish();
 
   Tensors record(Task task, Stream& stream) override;
+  // A random task gets `slot`, if given, and no new one.
+  Tensors record(Task task, Stream& stream, std::optional<DrawSlot> slot);
   std::shared_ptr<CapturedPoint> mark(Stream& stream) override;
   c10::Allocator* allocator(Stream& stream) override;
-  const std::shared_ptr<EnginePool>& pool() const override { return program_->pool; }
+  const std::shared_ptr<EnginePool>& pool() const override { return schedule_->pool; }
   Draw& position_of(const std::shared_ptr<Draw>& state) override;
 
   void add_wait(std::shared_ptr<Flag> flag, Stream& stream);
@@ -38,6 +40,9 @@ class ANYNPU_API Capture final : public CaptureRecorder,
   void add_host_step(HostStep step, std::string name, Stream& stream);
   void begin_group(Stream& stream);
   GroupHandle end_group(Stream& stream);
+  void mark_scope(std::optional<std::string> name, bool begins);
+  // Adds a step of another capture, and leaves it off the tape.
+  void adopt(Step step);
 
  private:
   class Point;
@@ -78,6 +83,7 @@ class ANYNPU_API Capture final : public CaptureRecorder,
   Stream& origin_;
   std::optional<CaptureUnderWay> under_way_;
   const std::shared_ptr<Program> program_ = std::make_shared<Program>();
+  const std::shared_ptr<Schedule> schedule_ = std::make_shared<Schedule>();
   std::recursive_mutex mutex_;
   std::map<Stream*, Member> members_;
   std::deque<Shadow> shadows_;

@@ -5,15 +5,19 @@ namespace {
 
 std::atomic<uint64_t> last_pool_number = 0;
 
+// Graphs that shared a pool when they were captured share another when they are rewritten.
+enum class Purpose { kCapture, kRewrite };
+
 // A pool lasts as long as a graph uses it. After that, its token names a new one.
-std::shared_ptr<EnginePool> pool_named(PoolToken token, Placement where) {
+std::shared_ptr<EnginePool> pool_named(PoolToken token, Placement where, Purpose purpose) {
   static auto& mutex = *new std::recursive_mutex;
-  static auto& pools = *new std::map<std::pair<PoolToken, int>, std::weak_ptr<EnginePool>>;
+  static auto& pools =
+      *new std::map<std::tuple<PoolToken, int, Purpose>, std::weak_ptr<EnginePool>>;
   auto lock = lock_patiently(mutex);
   std::erase_if(pools, [](const auto& entry) { return entry.second.expired(); });
-  std::shared_ptr<EnginePool> pool = pools[{token, where.npu}].lock();
+  std::shared_ptr<EnginePool> pool = pools[{token, where.npu, purpose}].lock();
   if (!pool) pool = engine().new_graph_pool(where);
-  pools[{token, where.npu}] = pool;
+  pools[{token, where.npu, purpose}] = pool;
   return pool;
 }
 
@@ -35,7 +39,8 @@ void Graph::capture_begin(PoolToken token, ErrorMode mode) {
   TORCH_CHECK(stream.id != 0,
               "NPU graphs must be captured on a non-default stream. They may be replayed on any.");
   if (token == PoolToken()) token = {++last_pool_number, 0};
-  auto capture = std::make_shared<Capture>(stream, pool_named(token, stream.where), mode);
+  auto capture =
+      std::make_shared<Capture>(stream, pool_named(token, stream.where, Purpose::kCapture), mode);
   lock.lock();
   capture_.swap(capture);
   token_ = token;
@@ -72,6 +77,12 @@ PoolToken Graph::pool() const {
 std::shared_ptr<Program> Graph::program() const {
   std::lock_guard lock(mutex_);
   return program_;
+}
+
+std::unique_ptr<Rewrite> Graph::begin_rewrite() const {
+  std::shared_ptr<Program> found = finished("super_kernel_optimize");
+  Placement where = placement(found->device);
+  return std::make_unique<Rewrite>(std::move(found), pool_named(pool(), where, Purpose::kRewrite));
 }
 
 std::shared_ptr<Program> Graph::finished(const char* call) const {

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "graphs/capture.h"
+#include "graphs/rewrite.h"
 
 namespace anynpu {
 
@@ -20,6 +20,8 @@ class ANYNPU_API Graph {
   PoolToken pool() const;
   // Null unless a capture has finished.
   std::shared_ptr<Program> program() const;
+  // Captures the current stream.
+  std::unique_ptr<Rewrite> begin_rewrite() const;
 
  private:
   std::shared_ptr<Program> finished(const char* call) const;

@@ -12,32 +12,37 @@ struct DrawSlot {
 
 // A task bound to addresses, which can run any number of times.
 struct Launch {
-  std::string name;
-  bool is_copy;
-  Randomness randomness;
+  Task task;  // without its inputs
   DrawSlot draw;
+  size_t entry = 0;  // of the tape
   // Engine and host tensors. Those in the graph's pool own nothing, so that it can reuse them.
   Tensors inputs;
   Tensors outputs;
+  std::vector<bool> were_on_npu;  // for the inputs, and then the outputs
   std::function<void()> run;
 };
 
 // Takes a task's inputs, as they are now, before the task gives them up.
 class LaunchBuilder {
  public:
-  // Tensors in `pool` are not kept alive.
-  LaunchBuilder(const Task& task, const EnginePool* pool);
+  // Tensors in `pool` are not kept alive. All are exposed but those that `capture` allocated.
+  LaunchBuilder(const Task& task, const EnginePool* pool, uint64_t capture = 0);
   // Call it when the outputs exist and the written inputs have their final sizes.
-  std::shared_ptr<Launch> finish(const Task& task, const Tensors& outputs);
+  std::shared_ptr<Launch> finish(Task task, const Tensors& outputs);
 
  private:
   at::Tensor bound(const at::Tensor& tensor) const;
 
   const EnginePool* const pool_;
+  const uint64_t capture_;
   Tensors inputs_;
+  std::vector<bool> were_on_npu_;
   Tensors written_;
   std::vector<std::pair<size_t, size_t>> repeats_;  // positions in inputs_ and in written_
 };
+
+// The quickest way to run `task` on engine tensors, and have its results in `outputs`.
+std::function<void()> bind_task(const Task& task, const Tensors& inputs, const Tensors& outputs);
 
 // Allocates what `task` will return. Throws if only running it can tell. `where` ends the message.
 Tensors promise_outputs(const Task& task, const char* where);

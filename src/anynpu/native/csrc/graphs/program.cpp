@@ -17,7 +17,7 @@ bool is_flag(const Step& step) {
 class Replay {
  public:
   Replay(std::shared_ptr<Program> program, Stream& stream)
-      : program_(std::move(program)), stream_(stream) {
+      : program_(std::move(program)), schedule_(program_->schedule()), stream_(stream) {
     for (const auto& [state, advance] : program_->generators) {
       draws_.push_back(reserve_draws(*state, advance));
     }
@@ -32,7 +32,8 @@ class Replay {
     try {
       advance();
     } catch (...) {
-      auto rest = program_->steps | std::views::drop(next_);
+      if (schedule_->on_failure) schedule_->on_failure();
+      auto rest = schedule_->steps | std::views::drop(next_);
       if (!stopped_at_ && std::ranges::none_of(rest, is_flag)) throw;
       // A record that was left over would let the next replay pass its gate before its update.
       Stream::defer_failure(std::current_exception());
@@ -51,8 +52,8 @@ class Replay {
   };
 
   void advance() {
-    for (; !stopped_at_ && next_ < program_->steps.size(); ++next_) {
-      const Step& step = program_->steps[next_];
+    for (; !stopped_at_ && next_ < schedule_->steps.size(); ++next_) {
+      const Step& step = schedule_->steps[next_];
       if (!has_failed_ || is_flag(step)) std::visit([this](auto& each) { take(each); }, step);
     }
     launch_ready();
@@ -73,10 +74,10 @@ class Replay {
     }
     for (const auto& launch : piece->launches) {
       std::optional<RandomScope> numbers;
-      if (launch->randomness != Randomness::kNone) {
+      if (launch->task.randomness != Randomness::kNone) {
         auto [seed, offset] = draws_[launch->draw.generator];
         numbers.emplace(stream_.where.device, Draw{seed, offset + launch->draw.offset},
-                        launch->randomness);
+                        launch->task.randomness);
       }
       launch->run();
     }
@@ -117,7 +118,7 @@ class Replay {
 
   // An update or a reset may free the piece's tensors while the engine is still reading them.
   void keep_for_stream(Piece& piece) const {
-    if (!program_->capturer || std::exchange(piece.last_user, &stream_) == &stream_) return;
+    if (!schedule_->capturer || std::exchange(piece.last_user, &stream_) == &stream_) return;
     auto keep = [this](const Tensors& tensors) {
       for (const at::Tensor& tensor : tensors) {
         if (tensor.defined() && tensor.device() == stream_.where.device) {
@@ -142,9 +143,9 @@ class Replay {
         if (was_interrupted_ && last->gates_passed != first->gates_passed) break;
         links.push_back(last->kernels);
       }
-      std::lock_guard lock(program_->chains_mutex);
-      auto& chain = program_->chains[{first->step, std::prev(last)->step}];
-      if (!chain) chain = program_->capturer->new_chain();
+      std::lock_guard lock(schedule_->chains_mutex);
+      auto& chain = schedule_->chains[{first->step, std::prev(last)->step}];
+      if (!chain) chain = schedule_->capturer->new_chain();
       chain->launch(links, stream_.engine_stream);
       first = last;
     }
@@ -153,6 +154,7 @@ class Replay {
   }
 
   const std::shared_ptr<Program> program_;
+  const std::shared_ptr<Schedule> schedule_;
   Stream& stream_;
   std::vector<Draw> draws_;
 
@@ -181,11 +183,13 @@ void keep_for_kernels(const at::Tensor& constant) {
   engine().memory().record_stream(constant.storage().data_ptr(), entered);
 }
 
-Group::Group(std::shared_ptr<Piece> captured)
-    : is_linkable(captured->kernels && captured->kernels->is_linkable()),
+Group::Group(std::shared_ptr<Piece> captured, std::shared_ptr<EnginePool> pool)
+    : pool(std::move(pool)),
+      is_linkable(captured->kernels && captured->kernels->is_linkable()),
       piece_(std::move(captured)) {
   for (const auto& launch : piece_->launches) {
-    expected.push_back({launch->name, launch->randomness != Randomness::kNone, launch->draw});
+    expected.push_back(
+        {launch->task.name, launch->task.randomness != Randomness::kNone, launch->draw});
   }
 }
 
@@ -197,6 +201,16 @@ std::shared_ptr<Piece> Group::current() const {
 void Group::install(std::shared_ptr<Piece> replacement) {
   std::lock_guard lock(mutex_);
   piece_.swap(replacement);  // the old one may need the GIL to go, so not under the lock
+}
+
+std::shared_ptr<Schedule> Program::schedule() const {
+  std::lock_guard lock(mutex_);
+  return schedule_;
+}
+
+void Program::install(std::shared_ptr<Schedule> schedule) {
+  std::lock_guard lock(mutex_);
+  schedule_.swap(schedule);  // as above
 }
 
 Stream& replay(std::shared_ptr<Program> program) {

@@ -54,7 +54,7 @@ struct Write {
 // A piece that updates may replace.
 class Group {
  public:
-  explicit Group(std::shared_ptr<Piece> captured);
+  Group(std::shared_ptr<Piece> captured, std::shared_ptr<EnginePool> pool);
 
   std::shared_ptr<Piece> current() const;
   void install(std::shared_ptr<Piece> replacement);
@@ -66,6 +66,7 @@ class Group {
     DrawSlot draw;
   };
   std::vector<Expected> expected;
+  const std::shared_ptr<EnginePool> pool;  // that it was captured in
   // Replacements are taken to be like the captured kernels in this.
   const bool is_linkable;
   std::atomic<bool> is_being_updated = false;
@@ -101,28 +102,50 @@ struct TapeEntry {
   std::vector<std::string> outputs;
 };
 
+// Where a scope of the super kernel begins or ends.
+struct ScopeMarker {
+  std::optional<std::string> name;
+  bool begins;
+  size_t entry;  // the next one of the tape
+};
+
+// What a replay works through.
+struct Schedule {
+  std::shared_ptr<EnginePool> pool;
+  std::unique_ptr<KernelCapturer> capturer;
+  std::vector<Step> steps;
+  std::function<void()> on_failure;
+
+  // By their first and last step.
+  std::map<std::pair<size_t, size_t>, std::unique_ptr<KernelChain>> chains;
+  std::mutex chains_mutex;
+};
+
 // What a capture makes.
-struct Program {
+class ANYNPU_API Program {
+ public:
   struct GeneratorUse {
     std::shared_ptr<Draw> state;
     uint64_t advance;
   };
 
+  // Null until the capture has finished.
+  std::shared_ptr<Schedule> schedule() const;
+  // Replays that have been queued keep the schedule that they had.
+  void install(std::shared_ptr<Schedule> schedule);
+
   c10::DeviceIndex device;
-  std::shared_ptr<EnginePool> pool;
-  std::unique_ptr<KernelCapturer> capturer;
-  std::vector<Step> steps;
   std::vector<GeneratorUse> generators;
   std::vector<TapeEntry> tape;
-  std::atomic<bool> is_finished = false;
+  std::vector<ScopeMarker> scope_markers;
 
   // The next replay to reach a group makes these on its own stream, so no earlier one sees them.
   std::map<const void*, Write> pending_writes;
   std::mutex writes_mutex;
 
-  // By their first and last step.
-  std::map<std::pair<size_t, size_t>, std::unique_ptr<KernelChain>> chains;
-  std::mutex chains_mutex;
+ private:
+  mutable std::mutex mutex_;
+  std::shared_ptr<Schedule> schedule_;
 };
 
 // Queues a replay on the current stream of the program's device, and returns that stream.

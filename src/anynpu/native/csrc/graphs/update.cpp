@@ -18,8 +18,7 @@ std::string listed(const Launches& launches, Name name) {
 
 class Update final : public Recorder {
  public:
-  Update(std::shared_ptr<Program> program, std::shared_ptr<Group> group)
-      : program_(std::move(program)), group_(std::move(group)) {
+  explicit Update(std::shared_ptr<Group> group) : group_(std::move(group)) {
     TORCH_CHECK(!group_->is_being_updated.exchange(true),
                 "graph_task_update_begin: an update of this task group is open already.");
   }
@@ -30,7 +29,8 @@ class Update final : public Recorder {
     bool nothing_to_allocate = group_->is_linkable && task.never_waits && task.writes_only;
     Tensors outputs;
     if (!nothing_to_allocate) outputs = promise_outputs(task, "in the update of a task group");
-    piece_->launches.push_back(LaunchBuilder(task, program_->pool.get()).finish(task, outputs));
+    LaunchBuilder builder(task, group_->pool.get());
+    piece_->launches.push_back(builder.finish(std::move(task), outputs));
     return outputs;
   }
 
@@ -39,7 +39,7 @@ class Update final : public Recorder {
     bool random = false;
     for (size_t i = 0; i < piece_->launches.size(); ++i) {
       piece_->launches[i]->draw = group_->expected[i].draw;
-      random |= piece_->launches[i]->randomness != Randomness::kNone;
+      random |= piece_->launches[i]->task.randomness != Randomness::kNone;
     }
     if (group_->is_linkable && !random) {
       // The pool keeps each stream's blocks apart, so these temporaries overwrite nothing that the
@@ -47,7 +47,7 @@ class Update final : public Recorder {
       Stream& scratch = stream.companion();
       ReplayScope scope(scratch);
       CapturingInto capturing(piece_);
-      piece_->kernels = program_->capturer->capture(scratch.engine_stream, [this] {
+      piece_->kernels = group_->pool->new_capturer()->capture(scratch.engine_stream, [this] {
         for (const auto& launch : piece_->launches) launch->run();
       });
     }
@@ -58,22 +58,22 @@ class Update final : public Recorder {
   void check_match() const {
     const auto& launches = piece_->launches;
     auto same_kind = [](const auto& launch, const Group::Expected& expected) {
-      return kind_of(launch->name) == kind_of(expected.name) &&
-             (expected.is_random || launch->randomness == Randomness::kNone);
+      return kind_of(launch->task.name) == kind_of(expected.name) &&
+             (expected.is_random || launch->task.randomness == Randomness::kNone);
     };
     TORCH_CHECK(std::ranges::equal(launches, group_->expected, same_kind),
                 "graph_task_update_end: an update must issue the same number and kind of launches ",
                 "as its task group, which has ",
                 listed(group_->expected, [](const auto& each) { return each.name; }), ", but got ",
-                listed(launches, [](const auto& each) { return each->name; }),
+                listed(launches, [](const auto& each) { return each->task.name; }),
                 ". The group is unchanged.");
     // An operator that is written in Python may well end by copying to its `out`.
-    TORCH_CHECK(launches.empty() ||
-                    !std::ranges::all_of(launches, [](const auto& each) { return each->is_copy; }),
-                "graph_task_update_end: only compute kernels can be replaced, not copies.");
+    TORCH_CHECK(
+        launches.empty() ||
+            !std::ranges::all_of(launches, [](const auto& each) { return each->task.is_copy; }),
+        "graph_task_update_end: only compute kernels can be replaced, not copies.");
   }
 
-  const std::shared_ptr<Program> program_;
   const std::shared_ptr<Group> group_;
   const std::shared_ptr<Piece> piece_ = std::make_shared<Piece>();
 };
@@ -93,13 +93,15 @@ void begin_update(Stream& stream, const GroupHandle& handle) {
   TORCH_CHECK(!stream.recorder(),
               "graph_task_update_begin: the stream has an update open already.");
   std::shared_ptr<Program> program = handle.program.lock();
-  TORCH_CHECK(program, "graph_task_update_begin: the graph of this task group has been reset.");
-  TORCH_CHECK(program->is_finished,
+  std::shared_ptr<Group> group = handle.group.lock();
+  TORCH_CHECK(program && group,
+              "graph_task_update_begin: the graph of this task group has been reset.");
+  TORCH_CHECK(program->schedule(),
               "graph_task_update_begin: the graph of this task group is still being captured.");
   TORCH_CHECK(program->device == stream.where.npu,
               "graph_task_update_begin: the graph is on npu:", int(program->device),
               ", but the stream is on npu:", int(stream.where.npu));
-  stream.divert_to(new Update(std::move(program), handle.group.lock()), nullptr);
+  stream.divert_to(new Update(std::move(group)), nullptr);
 }
 
 void end_update(Stream& stream) {

@@ -88,6 +88,7 @@ Tensor& copy(Tensor& to, const Tensor& from, bool non_blocking) {
     };
   }
   task.name = "aten::copy_";
+  task.arguments = {Tensor(), Tensor()};
   task.is_copy = true;
   submit(std::move(task));
   return to;

@@ -54,6 +54,7 @@ std::optional<c10::OperatorHandle> writing_form(const c10::OperatorHandle& op) {
 void describe_for_graphs(Task& task, const c10::OperatorHandle& op, const Signature& signature,
                          const c10::Stack& blanks) {
   task.name = c10::toString(op.operator_name());
+  task.arguments = blanks;
   bool dense = true;
   for (const Tensor& input : task.inputs) {
     if (!input.defined()) continue;

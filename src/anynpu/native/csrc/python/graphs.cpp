@@ -112,6 +112,7 @@ void bind_graphs(py::module_& module) {
   });
 
   bind_tape(module);
+  bind_rewrites(module);
   py::enum_<ErrorMode>(module, "ErrorMode")
       .value("GLOBAL", ErrorMode::kGlobal)
       .value("THREAD_LOCAL", ErrorMode::kThreadLocal)
@@ -123,6 +124,8 @@ void bind_graphs(py::module_& module) {
       .def("replay", &Graph::replay, WithoutGil())
       .def("reset", &Graph::reset)
       .def("pool", &Graph::pool)
+      .def("is_captured", [](const Graph& graph) { return graph.program() != nullptr; })
+      .def("begin_rewrite", &Graph::begin_rewrite)
       .def("tape", [](const Graph& graph) -> std::optional<std::vector<TapeEntry>> {
         if (auto program = graph.program()) return program->tape;
         return std::nullopt;
@@ -190,7 +193,7 @@ void bind_graphs(py::module_& module) {
   module.def("weak_ref_tensor", [](const at::Tensor& tensor) {
     TORCH_CHECK(is_npu(tensor) && tensor.has_storage(),
                 "_weak_ref_tensor takes a dense npu tensor, but got ", tensor.toString());
-    return alias_over(tensor, weak_storage(tensor.storage()));
+    return alias_over(tensor, weak_storage(tensor.storage(), tensor.device()));
   });
   module.def("is_in_graph_pool",
              [](const at::Tensor& tensor) { return graph_pool_of(tensor.storage()) != nullptr; });

@@ -39,6 +39,7 @@ class Remote {
 void bind_distributed(py::module_& module);
 void bind_graphs(py::module_& module);
 void bind_observer(py::module_& module);
+void bind_rewrites(py::module_& module);
 void bind_packages(py::module_& module);
 void bind_pending_calls(py::module_& module);
 // Runs the pending calls that the interpreter had no room for. Any thread may call it.

@@ -9,6 +9,8 @@ namespace anynpu::cpu {
 namespace {
 
 constexpr size_t kBlockGranule = 512;
+// Small blocks are not cut from large segments, which a small result would keep from being freed.
+constexpr size_t kLargestSmallBlock = 1 << 20;
 
 // One allocation from the device. A tensor that outlives its graph pool keeps only its own segment.
 class Segment {
@@ -42,9 +44,10 @@ class GraphArena final : public EnginePool,
     if (bytes == 0) return {nullptr, c10::Device(c10::kCPU)};
     size_t size = (bytes + kBlockGranule - 1) / kBlockGranule * kBlockGranule;
     std::lock_guard lock(mutex_);
-    auto fit = by_size_.lower_bound({size, nullptr});
+    auto& sizes = by_size(size);
+    auto fit = sizes.lower_bound({size, nullptr});
     Span span;
-    if (fit == by_size_.end()) {
+    if (fit == sizes.end()) {
       auto segment = std::make_shared<Segment>(source_, size);
       span = {segment->data, size, segment};
     } else {
@@ -71,6 +74,7 @@ class GraphArena final : public EnginePool,
     std::weak_ptr<GraphArena> arena;
   };
   using Spans = std::map<char*, Span>;
+  using Sizes = std::set<std::pair<size_t, char*>>;
 
   static void release(void* context) {
     if (is_in_bad_fork()) return;
@@ -95,14 +99,16 @@ class GraphArena final : public EnginePool,
     add(std::move(span));
   }
 
+  Sizes& by_size(size_t segment) { return by_size_[segment > kLargestSmallBlock]; }
+
   void add(Span span) {
-    by_size_.emplace(span.size, span.data);
+    by_size(span.segment->size).emplace(span.size, span.data);
     by_address_.emplace(span.data, std::move(span));
   }
 
   Span take(Spans::iterator position) {
     Span span = std::move(by_address_.extract(position).mapped());
-    by_size_.erase({span.size, span.data});
+    by_size(span.segment->size).erase({span.size, span.data});
     return span;
   }
 
@@ -110,7 +116,7 @@ class GraphArena final : public EnginePool,
   std::mutex mutex_;
   // The free spans.
   Spans by_address_;
-  std::set<std::pair<size_t, char*>> by_size_;
+  Sizes by_size_[2];
 };
 
 }  // namespace

@@ -1,0 +1,92 @@
+"""Super kernels on the cpu engine. A replay calls their C++ directly, without Python."""
+
+import ctypes
+import types
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from anynpu import engines
+from anynpu.fusion import cache, inductor
+from anynpu.fusion.contract import Kernel
+from anynpu.fusion.products import ProductRecipe
+from anynpu.fusion.recipes import Recipe
+from anynpu.native import core, kernels
+
+LANES = 1
+TAKES_INDICES = False  # an error on one of OpenMP's threads ends the process
+FUSES_PRODUCTS = False  # a call costs next to nothing
+
+# With more, a product is bound by arithmetic, and the libraries' kernels are better.
+_MOST_ROWS = 8
+_FLOATS = (torch.float32, torch.bfloat16, torch.float16)
+
+
+def takes_product(recipe: ProductRecipe) -> bool:
+    return recipe.rows <= _MOST_ROWS and recipe.weights.dtype in _FLOATS
+
+
+def build_product(recipe: ProductRecipe, index: int, early: bool) -> Kernel:
+    kernels.load()
+
+    def submit(_: str, tensors: list[Tensor]) -> None:
+        weights, x, *bias, out = tensors
+        torch.ops.anynpu.project.default(out, x, weights, bias[0] if bias else None)
+
+    return Kernel(submit)
+
+
+def build_run(recipe: Recipe, index: int, early: bool) -> Kernel:
+    device = engines.current().device(index)
+    machine = engines.current().describe(index).name, torch.backends.cpu.get_cpu_capability()
+    key = recipe, machine, torch.get_num_threads()
+    code = cache.stored(key, ".py", lambda: inductor.write(recipe, device, {}))
+    calls = _Calls(inductor.load(code), [layout.empty(device) for layout in recipe.arguments])
+    functions, sizes, written = calls.functions, calls.temporary_bytes, recipe.written
+
+    def submit(name: str, tensors: list[Tensor]) -> None:
+        temporaries = [tensors[0].new_empty(size, dtype=torch.uint8) for size in sizes]
+        core.submit_functions(name, functions, tensors + temporaries, written)
+
+    return Kernel(submit, code)
+
+
+class _Calls:
+    """The C++ calls that Inductor's module would make, found by running it with stand-ins."""
+
+    def __init__(self, module: types.ModuleType, arguments: list[Tensor]) -> None:
+        self.functions: list[tuple[int, list[tuple[int, int]]]] = []
+        self.temporary_bytes: list[int] = []
+        self._tensors = arguments.copy()
+        names = vars(module) | {"empty_strided_cpu": self._allocate}
+        for name, value in vars(module).items():
+            if name.startswith("cpp_"):
+                names[name] = self._stand_in(value)
+        with _NoOperators():
+            types.FunctionType(module.call.__code__, names)(arguments)
+
+    def _allocate(self, sizes: Any, strides: Any, dtype: torch.dtype) -> Tensor:
+        self._tensors.append(torch.empty_strided(sizes, strides, dtype=dtype, device="cpu"))
+        self.temporary_bytes.append(self._tensors[-1].untyped_storage().nbytes())
+        return self._tensors[-1]
+
+    def _stand_in(self, binding: Any) -> Callable[..., None]:
+        function = ctypes.CDLL(binding.__self__.__file__)[binding.__name__]
+        address = ctypes.cast(function, ctypes.c_void_p).value
+        assert address
+        return lambda *tensors: self.functions.append((address, list(map(self._place, tensors))))
+
+    def _place(self, view: Tensor) -> tuple[int, int]:
+        storages = [tensor.untyped_storage().data_ptr() for tensor in self._tensors]
+        position = storages.index(view.untyped_storage().data_ptr())
+        return position, view.data_ptr() - self._tensors[position].data_ptr()
+
+
+class _NoOperators(TorchDispatchMode):
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if not func.is_view and func is not torch.ops.aten.empty_strided.default:
+            raise NotImplementedError(f"Inductor has no code of its own for {func}")
+        return func(*args, **kwargs or {})

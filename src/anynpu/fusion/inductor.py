@@ -1,0 +1,63 @@
+"""Has Inductor write the code of a run, and loads that code.
+
+The cache holds the module that Inductor wrote, so a second process neither traces nor lowers.
+"""
+
+from collections.abc import Mapping
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import torch
+
+from anynpu.fusion.recipes import Recipe
+
+_SETTINGS = {
+    # Half-precision results are rounded as in eager code, where Inductor can.
+    "emulate_precision_casts": True,
+    # Its patterns and its concatenation bring in other libraries' kernels, or more launches.
+    "pattern_matcher": False,
+    "force_pointwise_cat": True,
+    "joint_graph_constant_folding": False,  # it takes x * 0 for 0, even if x is infinite
+    "size_asserts": False,
+    "fx_graph_cache": False,
+    # Whatever the program has chosen for its own compiled code:
+    "cpp_wrapper": False,
+    "freezing": False,
+    "graph_partition": False,
+    "triton.cudagraphs": False,
+}
+# Starting its processes takes longer than compiling these small kernels.
+_IN_THIS_PROCESS = {"compile_threads": 1}
+
+
+def write(recipe: Recipe, device: torch.device, settings: Mapping[str, Any]) -> str:
+    """A module whose `call` takes a list of the recipe's arguments. Nothing is run."""
+    from torch._inductor.compile_fx import compile_fx, compile_fx_inner
+    from torch._subclasses import FakeTensorMode
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    sources: list[str] = []
+
+    def compile_inner(module: torch.fx.GraphModule, inputs: Any, **options: Any) -> Any:
+        compiled: Any = compile_fx_inner(module, inputs, **options)
+        # Otherwise some of the work would be left to the wrapper that compile_fx returns.
+        if len(inputs) != len(examples) or module.graph.output_node().args[0] or compiled.constants:
+            raise NotImplementedError("Inductor's code for the run does not stand alone")
+        sources.append(compiled.source_code)
+        return compiled
+
+    with FakeTensorMode(allow_non_fake_inputs=True):
+        examples = [layout.empty(device) for layout in recipe.arguments]
+        module = make_fx(lambda *tensors: recipe.run(*tensors))(*examples)
+    compile_fx(module, examples, compile_inner, {**_SETTINGS, **_IN_THIS_PROCESS, **settings})
+    (source,) = sources
+    return source
+
+
+def load(file: Path) -> ModuleType:
+    from torch._inductor import config
+    from torch._inductor.codecache import PyCodeCache
+
+    with config.patch(_IN_THIS_PROCESS):
+        return PyCodeCache.load(file.read_text())

@@ -1,0 +1,96 @@
+"""Which launches Inductor is given. It has code of its own for each, and computes the same."""
+
+import torch
+from torch.utils._pytree import tree_leaves
+
+from anynpu.fusion.views import View
+from anynpu.fusion.work import Launch
+
+POINTWISE = frozenset(
+    """
+    abs acos add addcdiv addcmul asin atan atan2 bitwise_and bitwise_not bitwise_or bitwise_xor ceil
+    clamp clamp_max clamp_min clone copy cos cosh div elu eq erf erfc exp exp2 expm1 fill floor ge
+    gelu gelu_backward gt hardsigmoid hardswish hardtanh isinf isnan le leaky_relu lerp log log10
+    log1p log2 logical_and logical_not logical_or logical_xor lt masked_fill maximum minimum mish
+    mul nan_to_num native_dropout_backward ne neg pow reciprocal relu round rsqrt rsub sigmoid
+    sigmoid_backward silu silu_backward sin sinh softplus sqrt sub tan tanh tanh_backward threshold
+    threshold_backward trunc where zero
+    """.split()  # noqa: SIM905
+)
+REDUCING = frozenset(
+    """
+    _fused_rms_norm _fused_rms_norm_backward _log_softmax _log_softmax_backward_data _safe_softmax
+    _softmax _softmax_backward_data all amax amin any argmax argmin linalg_vector_norm mean mse_loss
+    mse_loss_backward native_layer_norm native_layer_norm_backward std sum var var_mean
+    """.split()  # noqa: SIM905
+)
+MOVING = frozenset({"cat", "constant_pad_nd", "flip", "repeat", "roll", "stack", "tril", "triu"})
+# Our own operators' kernels, whose definitions in plain PyTorch are traced in their place.
+DEFINED = frozenset(
+    f"anynpu::{name}"
+    for name in (
+        "add_rms_norm",
+        "clipped_swiglu",
+        "fast_gelu",
+        "rms_norm",
+        "rotate_pairs",
+        "swiglu",
+    )
+)
+_UNINDEXED = POINTWISE | REDUCING | MOVING | DEFINED
+# Not `scatter`, for which Inductor would copy the whole tensor.
+INDEXING = frozenset({"embedding", "gather", "index", "index_copy", "index_put", "index_select"})
+
+_META = torch.device("meta")
+_DTYPES = frozenset(
+    {torch.float64, torch.float32, torch.float16, torch.bfloat16}
+    | {torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8, torch.bool}
+)
+
+
+def why_not_plain(launch: Launch) -> str | None:
+    """What keeps any kernel of ours from taking the launch's tensors."""
+    if launch.op is None:
+        return "it is not an operator"
+    if launch.is_transfer:
+        return "it copies to or from the host"
+    if launch.captured.is_random:
+        return "it draws random numbers"
+    if not all(view.operand.is_plain for view in launch.reads + launch.writes):
+        return "it has a conjugate or negated view"
+    return None
+
+
+def why_not_compiled(launch: Launch, takes_indices: bool) -> str | None:
+    kind, arguments = launch.kind, launch.arguments
+    if kind in INDEXING:
+        if not takes_indices:
+            return "compiled code could not report a bad index"
+        has_mask = any(view.dtype in (torch.bool, torch.uint8) for view in indices_of(launch))
+        if has_mask or arguments.get("accumulate"):
+            return "it selects by a mask, or accumulates"
+        if kind == "index_copy" and not launch.writes[0].layout.empty(_META).is_contiguous():
+            return "compiled code would copy all of a tensor that is not contiguous"
+    elif kind not in _UNINDEXED:
+        return "the engine has a kernel of its own for it"
+    for view in launch.reads + launch.writes:
+        if view.dtype not in _DTYPES:
+            return f"it has a tensor of {view.dtype}"
+    if not launch.writes or not all(view.numel for view in launch.reads + launch.writes):
+        return "it has an empty tensor"
+    if any(view.repeats_elements() for view in launch.writes):
+        return "it writes to an expanded tensor"
+    if kind in ("div", "pow") and not launch.writes[0].dtype.is_floating_point:
+        return "compiled code could not report a bad divisor or exponent"
+    # The dtype of `out` may be the one in which these compute.
+    is_out = kind not in POINTWISE and launch.out_names
+    if is_out and len({view.dtype for view in launch.reads + launch.writes}) > 1:
+        return "its `out` has another dtype"
+    return None
+
+
+def indices_of(launch: Launch) -> list[View]:
+    if launch.kind not in INDEXING:
+        return []
+    given = [launch.arguments.get(name) for name in ("index", "indices")]
+    return [each for each in tree_leaves(given) if isinstance(each, View)]

@@ -1,0 +1,165 @@
+"""`NPUGraph.super_kernel_optimize`."""
+
+import threading
+import warnings
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from anynpu.fusion import attention, operators, options, products, runs, vectors
+from anynpu.fusion.contract import Kernel, kernels
+from anynpu.fusion.options import Options
+from anynpu.fusion.recipes import Recipe
+from anynpu.fusion.rewrite import Piece, rewrite
+from anynpu.fusion.tape import Tape
+from anynpu.fusion.work import Fused, Launch, Unit
+from anynpu.graphs import trace
+from anynpu.native import core
+
+_CALL = "super_kernel_optimize"
+
+# There is one set of streams to capture on, and Inductor's settings are the whole process's.
+_lock = threading.Lock()
+_kernels: dict[tuple[Any, ...], Kernel] = {}
+
+
+@dataclass(frozen=True)
+class Optimized:
+    """What a graph keeps."""
+
+    tape: Tape
+    options: Options
+    report: trace.FusionReport
+
+
+def optimize(
+    graph: "core.Graph", earlier: Optimized | None, optimize_options: Any, debug_options: Any
+) -> Optimized:
+    options.check(optimize_options, debug_options)
+    if not graph.is_captured():
+        raise RuntimeError(f"Called NPUGraph::{_CALL} without a preceding successful capture.")
+    if core.is_capturing() or core.in_task():
+        raise RuntimeError(f"{_CALL} is not permitted in a capture, or in code that a replay runs.")
+    chosen = options.read(optimize_options, debug_options)
+    if earlier and earlier.options == chosen and not earlier.report.has_failures:
+        return earlier
+    with _lock, torch.inference_mode(False), torch.no_grad(), torch._C._DisableAutocast():
+        tape = earlier.tape if earlier else Tape(graph)
+        optimizer = _Optimizer(tape, chosen)
+        pieces = [
+            Piece(list(optimizer.build(optimizer.plan(launches, step))), step)
+            for launches, step in tape.pieces(chosen)
+        ]
+        optimizer.warn_of_failures()
+        if kernels().FUSES_PRODUCTS:
+            vectors.link(unit for piece in pieces for unit in piece.units)
+        if optimizer.built or earlier or chosen.synchronizes or chosen.reorders:
+            rewrite(graph, pieces, optimizer.built, chosen, tape.device)
+    return Optimized(tape, chosen, optimizer.report(pieces))
+
+
+class _Optimizer:
+    def __init__(self, tape: Tape, chosen: Options) -> None:
+        self.built: dict[Fused, Kernel] = {}
+        self._tape, self._options = tape, chosen
+        self._failures: dict[str, tuple[Fused, str]] = {}
+        self._failed: set[Launch] = set()
+
+    def plan(self, launches: list[Launch], step: "core.Step | None") -> list[Unit]:
+        candidates = [each for each in launches if not self._why_excluded(each)]
+        found = [
+            product
+            for product in map(products.product_of, candidates)
+            if product and kernels().takes_product(product.recipe())
+        ]
+        if kernels().FUSES_PRODUCTS:
+            replaced = vectors.absorb(found, launches, set(candidates), self._tape, self._options)
+        else:
+            replaced = {product.launch: product.fused() for product in found}
+        for launch in candidates:
+            if decode := attention.decode_of(launch, self._tape):
+                replaced[launch] = decode
+        absorbed = {member for unit in replaced.values() for member in unit.members} - set(replaced)
+        units = [replaced.get(each, each) for each in launches if each not in absorbed]
+        return runs.gather(units, self._tape, self._options, self._obstacle, _describe(step))
+
+    def build(self, units: list[Unit]) -> Iterator[Unit]:
+        """Gives back the members of those that fail."""
+        for unit in units:
+            if isinstance(unit, Fused):
+                if kernel := self._kernel(unit):
+                    self.built[unit] = kernel
+                else:
+                    self._failed.update(unit.members)
+                    yield from unit.members
+                    continue
+            yield unit
+
+    def warn_of_failures(self) -> None:
+        if self._failures:
+            unit, error = next(iter(self._failures.values()))
+            warnings.warn(
+                f"{_CALL}: {len(self._failed)} launches stay as they were captured, because their "
+                f"kernels could not be built. The first was {unit}: {error}",
+                stacklevel=5,
+            )
+
+    def report(self, pieces: list[Piece]) -> trace.FusionReport:
+        report = trace.FusionReport(has_failures=bool(self._failures))
+        for unit in (unit for piece in pieces for unit in piece.units):
+            if isinstance(unit, Fused):
+                entries = [member.captured.entry for member in unit.members]
+                report.kernels.append(
+                    trace.SuperKernel(entries, unit.ending, self.built[unit].code)
+                )
+            else:
+                failure = "its kernel could not be built" if unit in self._failed else None
+                reason = failure or self._obstacle(unit) or "no neighbour can be fused with it"
+                report.left_alone[unit.captured.entry] = reason
+        return report
+
+    def _why_excluded(self, launch: Launch) -> str | None:
+        if None in launch.scopes:
+            return "it is in the scope None"
+        if self._tape.has_named_scopes and not launch.scopes:
+            return "it is outside the graph's scopes"
+        return operators.why_not_plain(launch)
+
+    def _obstacle(self, launch: Launch) -> str | None:
+        return self._why_excluded(launch) or operators.why_not_compiled(
+            launch, kernels().TAKES_INDICES
+        )
+
+    def _kernel(self, unit: Fused) -> Kernel | None:
+        if not unit.writes:  # nobody sees its results
+            return Kernel(lambda *_: None)
+        recipe = repr(unit.recipe)
+        early = self._options.starts_early and not self._options.synchronizes
+        key = recipe, self._tape.device, early, torch.get_num_threads()
+        if key not in _kernels and recipe not in self._failures:
+            try:
+                _kernels[key] = _build(unit.recipe, self._tape.device, early)
+            except Exception as error:
+                self._failures[recipe] = unit, f"{type(error).__name__}: {error}"
+        return _kernels.get(key)
+
+
+def _build(recipe: object, device: int, early: bool) -> Kernel:
+    if isinstance(recipe, Recipe):
+        return kernels().build_run(recipe, device, early)
+    if isinstance(recipe, products.ProductRecipe):
+        return kernels().build_product(recipe, device, early)
+    assert isinstance(recipe, attention.DecodeRecipe)
+    return recipe.build()
+
+
+def _describe(step: "core.Step | None") -> str:
+    if step is None:
+        return "the graph ends"
+    if step.is_group:
+        return "a task group follows"
+    if step.waits_for is None and step.records is None:
+        return "a host callback follows"
+    return "an ExternalEvent follows"
