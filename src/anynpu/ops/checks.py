@@ -30,15 +30,18 @@ class Checks:
                 self.unimplemented(f"the argument {name}")
 
     def on_one_npu(self, /, **tensors: Tensor | None) -> None:
-        devices = {name: tensor.device for name, tensor in tensors.items() if tensor is not None}
-        first, expected = next(iter(devices.items()))
-        if expected.type not in ("npu", "meta"):
-            self.fail(f"{first} must be on an npu device, but is on {expected}")
-        for name, device in devices.items():
-            if device != expected:
+        first, expected = "", None
+        for name, tensor in tensors.items():
+            if tensor is None:
+                continue
+            if expected is None:
+                first, expected = name, tensor.device
+                if expected.type not in ("npu", "meta"):
+                    self.fail(f"{first} must be on an npu device, but is on {expected}")
+            elif tensor.device != expected:
                 self.fail(
                     f"Expected all tensors to be on the same device, but {first} is on {expected} "
-                    f"and {name} is on {device}"
+                    f"and {name} is on {tensor.device}"
                 )
 
     def writable(self, name: str, tensor: Tensor) -> None:

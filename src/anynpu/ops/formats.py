@@ -39,6 +39,9 @@ class Format(enum.IntEnum):
         raise ValueError(f"{value!r} is not an npu format. The formats are {known}.")
 
 
+_NUMBERS = tuple(map(int, Format))
+
+
 @_by_example_or_number
 def npu_format_cast(
     self: Tensor,
@@ -82,7 +85,7 @@ def _wanted(check: Checks, tensor: Tensor, acl_format: int | Tensor) -> int:
         check.on_one_npu(self=tensor, acl_format=acl_format)
         return _format_of(acl_format)
     check.on_one_npu(self=tensor)
-    check.one_of("acl_format", acl_format, *map(int, Format))
+    check.one_of("acl_format", acl_format, *_NUMBERS)
     return _format_of(tensor) if acl_format == Format.UNDEFINED else int(acl_format)
 
 

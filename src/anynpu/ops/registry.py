@@ -9,6 +9,7 @@ from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar, cast
 
 import torch
+from torch._library import simple_registry
 from torch._subclasses.functional_tensor import FunctionalTensorMode
 
 from anynpu import engines
@@ -167,8 +168,11 @@ def device_operator(
             library, name = _define(namespace, schema, tags), schema.partition("(")[0]
             never_compile(function)
             library.impl(name, function, "CompositeExplicitAutograd")
-            if reads_host_tensors:  # fake mode refuses two devices for a plain meta kernel
-                torch.library.register_fake(f"{namespace}::{name}", fake, lib=library)
+            if reads_host_tensors:
+                # Fake mode refuses two devices for a plain meta kernel. `register_fake` does this
+                # too, but first searches every loaded module for its caller.
+                entry = simple_registry.singleton.find(f"{namespace}::{name}")
+                entry.fake_impl.register(fake, __name__, library)
             else:
                 library.impl(name, fake, "Meta")
 

@@ -360,7 +360,7 @@ def forward(problem: Problem, results: Forward) -> None:
 
     def operands(tile: Tile) -> tuple[Any, ...]:
         blocks = [
-            TensorDescriptor(t, t.shape, t.stride(), [1, tile.KEYS, 1, width]) if in_bulk else None
+            TensorDescriptor.from_tensor(t, [1, tile.KEYS, 1, width]) if in_bulk else None
             for t, width in ((problem.key, form.WIDTH), (problem.value, form.VALUE_WIDTH))
         ]
         return *inputs, *blocks, *outputs, None if sink is None else sink.contiguous()

@@ -19,6 +19,7 @@ from anynpu.ops.cuda.quantization import nearest_int8
 from anynpu.ops.cuda.rows import Tile as RowTile
 from anynpu.ops.cuda.rows import first_of_part, gpu_of, power_of_2
 from anynpu.ops.matmul import products
+from anynpu.ops.matmul.weights import ready
 
 # Each activation but ReLU is x * sigmoid(x * (a + b * x**2)).
 _SIGMOID_TERMS = {
@@ -199,15 +200,16 @@ def integer_product(x: Tensor, weight: Tensor, *finish: Any) -> Tensor:
 
 
 def product_by_rows(x: Tensor, weights: Tensor, groups: Tensor, kind: int, *finish: Any) -> Tensor:
-    bias, *_, activation, dtype = finish
+    bias, scale, row_scale, offset, activation, dtype = finish
     if not (len(x) and len(groups) and len(weights)):
         return products.empty_product(x, weights, dtype).zero_()
+    x, weights, scale, offset = ready(x, weights, scale, offset)
     ends, owners = _ends(groups, kind, len(x)), groups if kind == products.PAIRS else None
     is_bare = bias is None and not activation and owners is None and dtype == x.dtype
     if not (
         is_bare and x.stride(1) == 1 and _suits_pytorch(x, weights, len(ends), weights.size(2))
     ):
-        return _launch(x, weights, ends, owners, *finish)
+        return _launch(x, weights, ends, owners, bias, scale, row_scale, offset, activation, dtype)
     out = torch._grouped_mm(x, weights, ends)
     tile = RowTile(64, 256)
     _clear_rest[tile.grid(*out.shape)](out, ends, len(ends) - 1, *out.shape, *tile)

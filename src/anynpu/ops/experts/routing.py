@@ -94,7 +94,7 @@ def npu_moe_finalize_routing(
     check.floats(**floats, scales=scales)
     check.typed("expanded_src_to_dst_row", places, *INDICES)
     check.one_of("drop_pad_mode", drop_pad_mode, 0, 1, 2, 3)
-    check.ranked("expanded_permuted_rows", rows, 3 if drop_pad_mode % 2 else 2)
+    check.ranked("expanded_permuted_rows", rows, 2, 3 if drop_pad_mode % 2 else 2)
     check.ranked("scales", scales, 2)
     if scales is None:
         check.between("k", k, 1, _MOST_EXPERTS)

@@ -206,44 +206,45 @@ def _check_by_depth(x: Tensor, layers: list[_Layer], act_type: int, dtype: torch
 
 def _operands(
     x: Tensor, row_scale: Tensor | None, layer: _Layer, dtype: torch.dtype
-) -> tuple[Tensor, Tensor, Tensor | None, Tensor | None, Tensor | None]:
-    """The x, weight, bias, scale and row_scale of a product. `x` is a matrix."""
+) -> tuple[Tensor, Tensor, Tensor | None, Tensor | None, Tensor | None, Tensor | None]:
+    """The tensors that `products.product_by_rows` takes, or one group's. `x` is a matrix."""
     x = integers.unpacked(x) if x.dtype == torch.int32 else x
     rows, depth = x.shape
-    weight = weights.unpacked_weight(layer.weight, depth)
-    *leading, _, width = weight.shape
-    _check.shaped("for this x, weight", weight, (*leading, depth, width))
+    *leading, own_depth, width = weights.unpacked_shape(layer.weight, depth)
+    if own_depth != depth:
+        _check.fail(
+            f"weight must have K = {depth} rows to suit x, but has {tuple(layer.weight.shape)}"
+        )
     _check.shaped("bias", layer.bias, (*leading, width))
     _check.shaped("scale", layer.scale, (*leading, width))
     _check.shaped("per_token_scale", row_scale, (rows,))
     _check.floats(per_token_scale=row_scale)
-    if (table := layer.antiquant_scale) is not None:
-        slices = table.size(-2) if table.dim() == weight.dim() else 1
-        _check.shaped("antiquant_scale", table, (*leading, width), (*leading, slices, width))
-        _check.shaped("antiquant_offset", layer.antiquant_offset, table.shape)
+    scale, offset = layer.antiquant_scale, layer.antiquant_offset
+    if scale is not None:
+        slices = scale.size(-2) if scale.dim() == layer.weight.dim() else 1
+        _check.shaped("antiquant_scale", scale, (*leading, width), (*leading, slices, width))
+        _check.shaped("antiquant_offset", offset, scale.shape)
         if not slices or depth % slices:
             _check.fail(f"antiquant_scale must divide K, {depth}, evenly, but has {slices} rows")
-        shape, wide = (*leading, slices, width), weights.product_dtype(x)
-        shifts = None if layer.antiquant_offset is None else layer.antiquant_offset.reshape(shape)
-        weight = weights.dequantized(weight, table.reshape(shape), shifts, depth // slices, wide)
-        x = x.to(wide)
-    if layer.scale is None or dtype == torch.int32:
-        return x, weight, layer.bias, None, None
-    row_scale = None if row_scale is None else row_scale.float()
-    return x, weight, layer.bias, as_float32(layer.scale), row_scale
+        scale = scale.reshape(*leading, slices, width)
+        offset = None if offset is None else offset.reshape(scale.shape)
+    elif layer.scale is not None and dtype != torch.int32:
+        scale = as_float32(layer.scale)
+    row_scale = None if row_scale is None or scale is None else row_scale.float()
+    return x, layer.weight, layer.bias, scale, row_scale, offset
 
 
 def _by_rows(
     given: _Input, layers: list[_Layer], groups: Tensor, kind: int, act: int, dtype: torch.dtype
 ) -> Tensor:
     _check.ranked("x", given.x, 2)
-    x, weight, bias, scale, row_scale = _operands(*given, _stacked(layers), dtype)
+    x, weight, bias, scale, row_scale, offset = _operands(*given, _stacked(layers), dtype)
     if kind == products.PAIRS:
         _check.ranked("group_list", groups, 2)
     shape = (groups.size(0), 2) if kind == products.PAIRS else weight.shape[:1]
     _check.shaped("group_list", groups, shape)
     return products.product_by_rows(
-        x, weight, groups, kind, bias, scale, row_scale, None, act, dtype
+        x, weight, groups, kind, bias, scale, row_scale, offset, act, dtype
     )
 
 
@@ -265,9 +266,13 @@ def _ends_on_host(groups: Tensor | Sequence[int], kind: int) -> list[int]:
 def _multiply(given: _Input, layer: _Layer, act: int, dtype: torch.dtype) -> Tensor:
     x, row_scale = given
     _check.ranked("x", x, 2, 3, 4, 5, 6)
-    operands = _operands(x.flatten(0, -2), row_scale, layer, dtype)
+    rows, weight, bias, scale, row_scale, offset = _operands(
+        x.flatten(0, -2), row_scale, layer, dtype
+    )
+    rows, weight, scale, offset = weights.ready(rows, weight, scale, offset)
     multiply = products.product if x.is_floating_point() else products.integer_product
-    return multiply(*operands, None, act, dtype).unflatten(0, x.shape[:-1])
+    out = multiply(rows, weight, bias, scale, row_scale, offset, act, dtype)
+    return out.unflatten(0, x.shape[:-1])
 
 
 def _stacked(layers: list[_Layer]) -> _Layer:

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from anynpu.ops.activation import FAST_GELU_SLOPE
 from anynpu.ops.checks import Checks
+from anynpu.ops.matmul.weights import ready, unpacked_shape
 from anynpu.ops.quantization import integers
 from anynpu.ops.registry import engine_kernel, fused_kernel
 
@@ -75,7 +76,7 @@ def _zeros(x: Tensor, weight: Tensor) -> Tensor:
 
 
 def empty_product(x: Tensor, weight: Tensor, *others: Any) -> Tensor:
-    return x.new_empty(x.size(0), weight.size(-1), dtype=others[-1])
+    return x.new_empty(x.size(0), unpacked_shape(weight, x.size(1))[-1], dtype=others[-1])
 
 
 # cuBLAS refuses many shapes and layouts of int8, and Inductor could not fuse into it anyway.
@@ -108,21 +109,19 @@ def product_by_rows(
 ) -> Tensor:
     """`product` for each group of rows, with its own of the (E, K, N) weights and (E, N) vectors.
 
-    Rows past the last group are 0.
+    Rows past the last group are 0. The weights may be any that `ready` takes, so that only those of
+    groups that have rows are unpacked and dequantised.
     """
     out, end = empty_product(x, weights, dtype), 0
-    is_bare = x.dtype == dtype != torch.int8 and bias is None and not activation
+    is_bare = x.dtype == weights.dtype == dtype != torch.int8 and bias is None and not activation
     for group, start, end in _spans(groups, kind, len(weights), len(x)):
         if is_bare:
             torch.mm(x[start:end], weights[group], out=out[start:end])
             continue
-        own_bias, own_scale, own_offset = (
-            None if table is None else table[group] for table in (bias, scale, offset)
-        )
-        rows = None if row_scale is None else row_scale[start:end]
-        out[start:end] = product(
-            x[start:end], weights[group], own_bias, own_scale, rows, own_offset, activation, dtype
-        )
+        shift, factors, shifts = (None if t is None else t[group] for t in (bias, scale, offset))
+        rows, weight, factors, shifts = ready(x[start:end], weights[group], factors, shifts)
+        own = None if row_scale is None else row_scale[start:end]
+        out[start:end] = product(rows, weight, shift, factors, own, shifts, activation, dtype)
     out[end:] = 0
     return out
 

@@ -17,16 +17,36 @@ def check_integers(check: Checks, name: str, matrix: Tensor, tag: DType | None) 
     check.typed(name, matrix, torch.int8, torch.int32)
 
 
-def unpacked_weight(weight: Tensor, depth: int) -> Tensor:
-    """(..., K, N) from int8 or packed int4. `depth` is K.
+def unpacked_shape(weight: Tensor, depth: int) -> list[int]:
+    """(..., K, N), where `depth` is the K that it should have.
 
     The transpose of a packed (N, K) matrix is packed along K instead, and its shape shows that.
     """
+    shape = list(weight.shape)
+    if weight.dtype == torch.int32:
+        shape[-2 if shape[-2] * integers.INT4S_IN_A_WORD == depth else -1] *= (
+            integers.INT4S_IN_A_WORD
+        )
+    return shape
+
+
+def unpacked_weight(weight: Tensor, depth: int) -> Tensor:
     if weight.dtype != torch.int32:
         return weight
-    if weight.size(-2) * integers.INT4S_IN_A_WORD == depth:
+    if unpacked_shape(weight, depth)[-2] != weight.size(-2):
         return integers.unpacked(weight.mT).mT
     return integers.unpacked(weight)
+
+
+def ready(
+    x: Tensor, weight: Tensor, scale: Tensor | None, offset: Tensor | None
+) -> tuple[Tensor, Tensor, Tensor | None, Tensor | None]:
+    """Gives `x` and `weight` one type. With a float `x`, that uses up the (..., G, N) scales."""
+    weight = unpacked_weight(weight, x.size(1))
+    if scale is None or not x.is_floating_point():
+        return x, weight, scale, offset
+    wide, rows = product_dtype(x), x.size(1) // scale.size(-2)
+    return x.to(wide), dequantized(weight, scale, offset, rows, wide), None, None
 
 
 def product_dtype(x: Tensor) -> torch.dtype:
