@@ -355,7 +355,7 @@ def forward(problem: Problem, results: Forward) -> None:
     form, sink = _form(problem), problem.call.sink
     inputs = list(map(_strided, (problem.query, problem.key, problem.value)))
     outputs = (_strided(results.out), results.maxima, results.totals)
-    in_bulk = form.SKIPS_MASKS and gpu_of(problem.query.device).major >= 9
+    in_bulk = form.SKIPS_MASKS and form.VALUE_WIDTH >= 64 and gpu_of(results.out.device).major >= 9
     in_bulk = in_bulk and all(map(_can_copy_in_bulk, (problem.key, problem.value)))
 
     def operands(tile: Tile) -> tuple[Any, ...]:
