@@ -22,7 +22,9 @@ def test_opcheck(label, request):
     overload = packet.List if isinstance(case.kwargs.get("group_list"), list) else packet.default
     if case.name in DIFFERENTIABLE:
         case = case.with_gradients()
-    checks = OPCHECKS if label in MAIN or request.config.getoption("long") else OPCHECKS[:2]
+    # The last check takes a second, and matters most where there are gradients or writes.
+    is_thorough = label in DIFFERENTIABLE or label.endswith("_") or request.config.getoption("long")
+    checks = OPCHECKS if is_thorough else OPCHECKS[:2]
     torch.library.opcheck(overload, case.args, case.kwargs, test_utils=checks)
 
 
