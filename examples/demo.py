@@ -45,6 +45,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--random-weights", action="store_true", help="use SmolLM2-135M untrained: no network")
     add("--prompt", action="append", help="may be repeated; there are four by default")
     add("--tokens", type=int, default=64, help="how many to generate for each prompt")
+    add("--dtype", choices=["float32", "bfloat16"], default="float32", help="a card needs bfloat16")
     options = parser.parse_args()
     options.prompt = options.prompt or PROMPTS
     if options.tokens < 1 or not all(options.prompt):
@@ -98,6 +99,8 @@ def main() -> None:
     else:
         model, tokenizer = load(options.model)
         prompts = [encode(tokenizer, text).input_ids[0].tolist() for text in options.prompt]
+    model.to(getattr(torch, options.dtype))
+    is_exact = options.dtype == "float32"  # bfloat16's rounding can change which token wins
 
     try:
         decoder = decoder_for(copy.deepcopy(model), prompts, options.tokens)
@@ -105,25 +108,26 @@ def main() -> None:
         sys.exit(f"This demo cannot run {type(model).__name__}: {error}. Try examples/generate.py.")
     expected, plain_speed = measure(with_transformers(model, prompts, options.tokens, engine))
 
-    def checked_speed() -> float:
+    def run_ours() -> tuple[Tokens, float]:
         answers, speed = measure(lambda: decoder.generate(prompts, options.tokens))
         for text, answer, wanted in zip(options.prompt, answers, expected, strict=True):
-            if answer != wanted:
+            if is_exact and answer != wanted:
                 sys.exit(f"The answer to {text!r} differs from transformers':\n{answer}\n{wanted}")
-        return speed
+        return answers, speed
 
-    speed = checked_speed()
-    for text, answer in zip(options.prompt, expected, strict=True):
+    answers, speed = run_ours()
+    for text, answer in zip(options.prompt, answers, strict=True):
         print(f"\n> {text}\n{readable(answer, tokenizer)}")
     print("\nFusing the graph. The first time, this can take a minute.", file=sys.stderr)
     decoder.fuse()
-    fused_speed = checked_speed()
+    _, fused_speed = run_ours()
 
     sizes = ", ".join(str(len(prompt)) for prompt in prompts)
-    print(f"\nPrompts of {sizes} tokens, and {options.tokens} more for each, in float32:")
+    print(f"\nPrompts of {sizes} tokens, and {options.tokens} more for each, in {options.dtype}:")
     print(f"{f'transformers on {engine}':22}{plain_speed:8.1f} tokens/s")
     for label, ours in (("one graph on npu", speed), ("with the super kernel", fused_speed)):
-        print(f"{label:22}{ours:8.1f} tokens/s, {ours / plain_speed:.1f}x, same tokens")
+        verdict = ", same tokens" if is_exact else ""
+        print(f"{label:22}{ours:8.1f} tokens/s, {ours / plain_speed:.1f}x{verdict}")
     print(f"The super kernel's gain: {fused_speed / speed:.2f}x")
 
 

@@ -15,6 +15,7 @@ import torch
 import transformers
 
 import anynpu
+from anynpu import strict
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 TINY = {
@@ -92,6 +93,16 @@ def test_the_demo_prints_answers_and_speeds(run_demo, tmp_path, capsys, source):
     assert re.search(r"one graph on npu +[\d.]+ tokens/s, [\d.]+x, same tokens", printed)
     assert re.search(r"with the super kernel +[\d.]+ tokens/s, [\d.]+x, same tokens", printed)
     assert re.search(r"The super kernel's gain: [\d.]+x", printed)
+
+
+def test_the_demo_is_silent_in_strict_mode_only_in_bfloat16(run_demo, example, monkeypatch, capsys):
+    monkeypatch.setattr(example("demo"), "SMOLLM2_135M", TINY | {"head_dim": 64})
+    monkeypatch.setattr(example("paged_decoding").Decoder, "fuse", lambda _: None)  # it is slow
+    with strict.enabled():
+        with pytest.raises(strict.StrictModeError, match="query cannot be float32"):
+            run_demo("--random-weights")
+        run_demo("--random-weights", "--dtype=bfloat16")
+    assert "in bfloat16:" in capsys.readouterr().out
 
 
 def test_the_demo_fails_if_the_graph_keeps_its_captured_lengths(run_demo, monkeypatch):

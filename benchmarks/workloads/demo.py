@@ -1,5 +1,6 @@
 """What `make demo` measures, on its model with random weights."""
 
+import contextlib
 import functools
 import importlib
 import sys
@@ -67,6 +68,29 @@ def rows(context: Context) -> Iterator[Row]:
 
         return timed(step, device)
 
+    def prepare_strict(device: torch.device, *, is_strict: bool) -> Meter:
+        from anynpu import strict
+
+        model, prompts = problem()
+        decoder = _demo().decoder_for(model.bfloat16(), prompts, tokens)
+
+        def generate() -> list[list[int]]:
+            with strict.enabled() if is_strict else contextlib.nullcontext():
+                return decoder.generate(prompts, tokens)
+
+        return _whole_runs(generate)
+
+    yield Row(
+        "demo/strict",
+        "SmolLM2-135M in bfloat16, under strict mode",
+        Target("ratio", at_most=3),
+        [
+            Side("strict", functools.partial(prepare_strict, is_strict=True)),
+            Side("not strict", functools.partial(prepare_strict, is_strict=False)),
+        ],
+        rounds=3,
+        tolerance=0,
+    )
     yield Row(
         "demo/step",
         f"One decode step of SmolLM2-135M in float32, batch {len(_PROMPT_LENGTHS)}",
