@@ -163,6 +163,7 @@ def print_seconds_to_optimize(cache: str) -> None:
 
     with torch.device("npu"):
         step = llama.decode_step(llama.LLAMA_3_2_1B, torch.device("npu"), torch.bfloat16)
+    step()
     graph = torch.npu.NPUGraph()
     with torch.npu.graph(graph):
         step()
