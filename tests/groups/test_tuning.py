@@ -98,6 +98,14 @@ def test_a_kernel_too_large_to_time_is_left_to_inductor(monkeypatch, timings):
     check(compiled, torch.sin, numbers(3000, 256))
 
 
+@pytest.mark.parametrize("setting", ["triton.multi_kernel", "aot_inductor.package_cpp_only"])
+def test_the_report_names_a_setting_that_prevents_grouping(setting, timings):
+    with config.patch({setting: 1}):
+        compiled, _ = compile_anew(torch.sin)
+    assert f"Inductor's {setting} is set" in anynpu.shape_group_report() and not timings
+    check(compiled, torch.sin, numbers(3000, 256))
+
+
 def test_variants_that_do_not_compile_are_left_out(monkeypatch):
     real, broken = variants.Variants._source_of, {"v0"}
 

@@ -20,7 +20,7 @@ class npugraph_trees:
 def checked_memory_ratio(given: float | str) -> float:
     try:
         ratio = float(given)
-    except ValueError:
+    except (TypeError, ValueError):
         ratio = math.nan
     if 0 < ratio <= 1:
         return ratio

@@ -29,7 +29,10 @@ class Feature(NamedTuple):
         gives the feature's value at a size, and never falls as the size grows.
         """
         low, high = self.limits(bucket)
-        sizes = range(1, _LARGEST_SIZE)
+        end = 1
+        while end < _LARGEST_SIZE and value_at(end) <= (high or 2 * low):
+            end *= 2
+        sizes = range(1, end + 1)
         if high is None:
             size = min(bisect.bisect_left(sizes, 2 * low, key=value_at) + 1, sizes[-1])
         else:

@@ -2,6 +2,7 @@
 
 import copy
 import hashlib
+import math
 import re
 from typing import Any
 
@@ -23,6 +24,9 @@ from anynpu.compiler.groups.plan import is_reduction
 
 # Five times the largest L2 cache, beyond which size no longer changes the winner.
 _ENOUGH_BYTES = 2**28 + 2**24
+# A kernel that broadcasts can do any amount of work on small tensors.
+_ENOUGH_ELEMENTS = 2**30
+_NO_SAMPLES = "no group fits in the memory for timing, at a size that passes the guards"
 
 
 def is_inner(features: Any) -> bool:
@@ -89,11 +93,12 @@ class GroupedKernel(SplittableKernel):
                     variants.append(config)
                 targets[f"v{variants.index(config)}"] = target
             wanted = [(each, bucket, self._sizes[each.axis_names[0]]) for each, bucket in buckets]
-            sample = None if isinstance(sampler, str) else sampler.sample(wanted)
+            is_huge = math.prod(each.typical for each in extents.values()) > _ENOUGH_ELEMENTS
+            sample = None if is_huge or isinstance(sampler, str) else sampler.sample(wanted)
             groups[group] = Group(targets, sample)
         # Inductor's own tuning is the better fallback, except that it would never split.
         if not self.cooperative_reduction and not any(each.sample for each in groups.values()):
-            return sampler if isinstance(sampler, str) else "no group fits in the memory for timing"
+            return sampler if isinstance(sampler, str) else _NO_SAMPLES
 
         names, counters = list(self.triton_meta["signature"]), None
         grid_axes = [axis for axis in reversed(self._sizes) if not is_reduction(axis)]
@@ -163,7 +168,7 @@ class GroupedKernel(SplittableKernel):
         if not self.cooperative_reduction:
             return whole
         whole = [Candidate(config | {"RSPLIT": 1}) for config, _ in whole]
-        split = list(candidates.split(*situation)) if self.is_safe_to_split() else []
+        split = list(candidates.split(*situation))
         is_long = split and reduced.typical >= 8 * split[0].config["R0_BLOCK"]
         return split + whole if is_long else whole + split
 

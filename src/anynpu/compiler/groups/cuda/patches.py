@@ -1,7 +1,7 @@
 """Has Inductor generate, load and launch grouped Triton kernels."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import wrapt
@@ -13,7 +13,6 @@ from torch._inductor.codegen.triton import TritonScheduling
 from torch._inductor.runtime.hints import DeviceProperties
 from torch._inductor.scheduler import MixOrderReduction
 from torch._inductor.virtualized import V
-from torch.fx.experimental.symbolic_shapes import has_free_symbols
 
 from anynpu.compiler.groups import session
 from anynpu.compiler.groups.cuda import records, splitting
@@ -35,6 +34,7 @@ _EXCLUSIVE_SETTINGS = (
     ),
     *("triton.use_block_ptr", "triton.use_tensor_descriptor", "triton.nested_reduction"),
     *("aot_inductor.embed_kernel_binary", "aot_inductor.emit_multi_arch_kernel"),
+    "aot_inductor.package_cpp_only",  # names a binary after its kernel, so variants would collide
 )
 
 
@@ -53,10 +53,17 @@ def _obstacle() -> str | None:
         # Not every PyTorch has every setting.
         if getattr(getattr(config, section) if section else config, setting, None):
             return f"Inductor's {name} is set"
+    if getattr(config, "numerics", None) == "strict":  # fixes the order of a sum, from PyTorch 2.14
+        return "Inductor's numerics is 'strict'"
     builds_twice = hasattr(DeferredTritonCallWrapper, "generate_lazy") and V.graph.aot_mode
     if builds_twice and not config.triton.autotune_at_compile_time:
         return "Inductor's triton.autotune_at_compile_time is off"
     return None
+
+
+def _is_dynamic(sizes: Iterable[Any]) -> bool:
+    """A symbol may have been found equal to a number since it was written down."""
+    return any(V.graph.sizevars.simplify(size).free_symbols for size in sizes)
 
 
 def _groups_reductions(device: Any) -> bool:
@@ -68,8 +75,8 @@ def _groups_reductions(device: Any) -> bool:
 def _leave_split_to_groups(original: Callable[..., Any], _: Any, args: Any, kwargs: Any) -> Any:
     if session.current():
         given = dict(inspect.signature(original).bind(*args, **kwargs).arguments)
-        is_dynamic = has_free_symbols([*given["ranges"], given["reduction_numel"]])
-        if is_dynamic and given["reduction_type"] != "scan" and _groups_reductions(given["device"]):
+        is_grouped = given["reduction_type"] != "scan" and _groups_reductions(given["device"])
+        if is_grouped and _is_dynamic([*given["ranges"], given["reduction_numel"]]):
             return splitting.leave_whole(original, given)
     return original(*args, **kwargs)
 
@@ -77,11 +84,7 @@ def _leave_split_to_groups(original: Callable[..., Any], _: Any, args: Any, kwar
 def _unless_dynamic(original: Callable[..., bool], _: Any, nodes: Any, kwargs: Any) -> bool:
     """That fusion guards on the first size, so another size would compile again."""
     reduces = session.current() and all(node.is_reduction() for node in nodes)
-    if (
-        reduces
-        and has_free_symbols(nodes[0].group[1])
-        and _groups_reductions(nodes[0].get_device())
-    ):
+    if reduces and _groups_reductions(nodes[0].get_device()) and _is_dynamic(nodes[0].group[1]):
         return False
     return original(*nodes, **kwargs)
 
@@ -89,7 +92,7 @@ def _unless_dynamic(original: Callable[..., bool], _: Any, nodes: Any, kwargs: A
 def _make_grouped(original: Callable[..., Any], scheduling: Any, args: Any, kwargs: Any) -> Any:
     features, (tiling, *_), options = args
     device, under_way = V.graph.get_current_device_or_throw(), session.current()
-    if not under_way or device.type != "cuda" or not has_free_symbols(list(tiling.values())):
+    if not under_way or device.type != "cuda" or not _is_dynamic(tiling.values()):
         return original(*args, **kwargs)
     is_special = "z" in tiling or features.contains_op("dot") or options.get("mix_order_reduction")
     if reason := _obstacle() or (is_special and "its grid is of a special kind"):

@@ -117,7 +117,11 @@ def _clamp(value: int, lower: int, upper: int) -> int:
 
 
 def _evaluate(expression: sympy.Expr, values: Mapping[str, float]) -> Any:
-    return eval(_compiled(expression), dict(SYMPY_INTERP), values)
+    """At made-up sizes a divisor may be 0. That fails a guard, and puts a size in no bucket."""
+    try:
+        return eval(_compiled(expression), dict(SYMPY_INTERP), values)
+    except ZeroDivisionError:
+        return 0
 
 
 @functools.lru_cache(4096)

@@ -14,9 +14,9 @@ import sympy
 import torch
 from torch._inductor import config
 from torch._inductor.codegen.common import DeferredLine
-from torch._inductor.codegen.simd import constant_repr
+from torch._inductor.codegen.simd import SIMDScheduling, constant_repr
 from torch._inductor.codegen.triton import CooperativeReductionWorkspaceCache, TritonKernel
-from torch._inductor.runtime.hints import DeviceProperties
+from torch._inductor.runtime.hints import TRITON_MAX_BLOCK, DeviceProperties
 from torch._inductor.utils import triton_type
 from torch._inductor.virtualized import V
 from torch.utils._sympy.value_ranges import ValueRanges
@@ -51,6 +51,10 @@ class SplittableKernel(TritonKernel):
         for tree in self.range_trees:
             if tree.grid_dim is not None:
                 tree.grid_dim += 1
+        # The loop's counter passes the end by up to a tile, and must not wrap.
+        last = self.features.reduction_numel + TRITON_MAX_BLOCK["R0_"]
+        if not SIMDScheduling.can_use_32bit_indexing(last, []):
+            self.features.select_index_dtype = lambda: torch.int64  # type: ignore[assignment]
         # Inductor's own semaphores would be zeroed at every call, split or not.
         self.counter_bytes = math.ceil(self.processors * _COUNTER_BYTES / 128) * 128
         workspace, _, _ = self.args.workspace(sympy.Integer(self.counter_bytes), False)
@@ -103,6 +107,11 @@ class SplittableKernel(TritonKernel):
         return peers
 
     def guard_cooperative_store(self, name: str, buffer: Any) -> Any:
+        """One program stores a row's result, once all have read whatever it may overwrite."""
+        if self._read_by_all & {*self.args.inplace_buffers, *self.mutations}:
+            self._read_by_all.clear()
+            barrier = f"triton_helpers.x_grid_barrier({self.semaphores_name} + tl.program_id(1))"
+            buffer.splice(f"if HAS_RSPLIT:\n    {barrier}")
         buffer.writeline(DeferredLine(name, "if rsplit_id == 0:"))
         return buffer.indent()
 
@@ -117,12 +126,6 @@ class SplittableKernel(TritonKernel):
         ):
             self._read_by_all.add(name)
         return super().load(name, index)
-
-    def is_safe_to_split(self) -> bool:
-        """Not if one program overwrites a value that the others have yet to read for a loop."""
-        written = {*self.args.inplace_buffers, *self.mutations}
-        loops = self.body.getvalue().count("tl.range(rsplit_start")
-        return loops <= 1 or not written & self._read_by_all
 
     def _get_heuristic(self) -> str:
         return super()._get_heuristic().removeprefix("cooperative_")
