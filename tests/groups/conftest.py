@@ -2,6 +2,8 @@ import pytest
 import torch
 from torch._inductor import config
 
+import anynpu
+
 
 @pytest.fixture(autouse=True)
 def fresh_compiler_with_two_threads():
@@ -9,3 +11,9 @@ def fresh_compiler_with_two_threads():
     torch._dynamo.reset()
     with config.patch({"cpp.threads": 2}):
         yield
+
+
+@pytest.fixture
+def long_on_cpu(request):
+    if anynpu.engine_name() == "cpu" and not request.config.getoption("--long"):
+        pytest.skip("its C++ takes long to compile, so on cpu it needs --long")

@@ -3,12 +3,13 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from torch._inductor import config
 
 import anynpu
 
 from .programs import around_limits, check, compile_once, dynamic, numbers
 
-first_sizes = pytest.mark.parametrize("first", [7, 300_000], ids=["tiny", "huge"])
+TINY, HUGE = 7, 300_000
 LARGEST = {"cpu": 2**16 + 1, "cuda": 2**20 + 1}[anynpu.engine_name()]
 
 
@@ -24,16 +25,21 @@ def elementwise(a, b, c, d):
     return F.gelu(a) * b[:, :1], (c.T + 1).contiguous(), F.layer_norm(d, d.shape[-1:])
 
 
-@first_sizes
+@pytest.mark.parametrize("first", [TINY, HUGE], ids=["tiny", "huge"])
 @pytest.mark.parametrize(
     ("function", "axis", "other"),
     [(along_rows, 1, 3), (along_columns, 0, 40), (elementwise, 0, 24)],
 )
-def test_results_at_every_limit(function, axis, other, first):
+def test_results_at_every_limit(function, axis, other, first, request):
+    if first == HUGE and function is not along_columns:
+        request.getfixturevalue("long_on_cpu")
+
     def inputs(size):
         return [numbers((other, size) if axis else (size, other)) for _ in range(4)]
 
-    compiled, code = compile_once(function, *(dynamic(each, axis) for each in inputs(first)))
+    # Inductor's cache knows nothing of the first size, and would give both the same code.
+    with torch.compiler.config.patch(cache_key_tag=f"first size {first}"):
+        compiled, code = compile_once(function, *(dynamic(each, axis) for each in inputs(first)))
     assert "grouped_group_id" in code or "'group_enabled': True" in code
     for size in around_limits(LARGEST):
         check(compiled, function, *inputs(size))
@@ -62,6 +68,28 @@ def test_a_long_sum_keeps_its_precision():
     compiled, _ = compile_once(torch.sum, dynamic(numbers(10), 0))
     tenths = torch.full((2**24 + 5,), 0.1, device="npu")
     torch.testing.assert_close(compiled(tenths).double(), tenths.double().sum(), rtol=1e-4, atol=0)
+
+
+@pytest.mark.only_on("cpu", reason="only C++ kernels have scalar tails")
+def test_columns_left_over_from_the_vectors():
+    def statistics(x):
+        return x.mean(0), x.var(0)
+
+    with config.patch({"cpp.enable_loop_tail_vec": False}):
+        compiled, _ = compile_once(statistics, dynamic(numbers(TINY, 19), 0))
+    for size in (2, 4096, 4097, 9001):
+        check(compiled, statistics, numbers(size, 19))
+
+
+@pytest.mark.only_on("cpu", reason="it looks at the C++")
+def test_threads_share_the_inner_loop_if_the_outer_is_short():
+    def scale(x, factors):
+        return x * factors
+
+    with config.patch({"cpp.threads": 8}):
+        compiled, code = compile_once(scale, dynamic(numbers(3, TINY), 1), numbers(3, 1))
+    assert "#pragma omp for collapse(2)" in code
+    check(compiled, scale, numbers(3, HUGE + 1), numbers(3, 1))
 
 
 def test_a_kernel_that_reads_indices_is_not_run_on_made_up_ones():

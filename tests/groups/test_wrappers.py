@@ -61,6 +61,7 @@ def test_package_holds_the_winners_alone(tmp_path):
         check(packaged, Statistics(), numbers(size, 40))
 
 
+@pytest.mark.usefixtures("long_on_cpu")
 @torch.no_grad()
 def test_transformer_with_dynamic_batch_and_length(tmp_path):
     transformers = pytest.importorskip("transformers", reason="it comes with the test extra")

@@ -24,6 +24,7 @@ _SLOW = re.compile("a?(sin|cos|tan)h?|exp.*|log[0-9].*|log|erf.*|pow|sigmoid|.?g
 _COST_OF_SLOW = 12
 
 _CHUNK = 4096
+_WELFORD_HELPER = re.compile(r", &scalar_welford_helper\d+")
 _THREADING = re.compile(r"^ *#pragma omp (parallel|for|single)\b.*\n", re.M)
 # Inductor's own allocates for each row, which is why it guards on a row's length.
 _CASCADE = """\
@@ -68,6 +69,7 @@ class _Variants(NamedTuple):
 
 def apply() -> None:
     wrapt.wrap_function_wrapper(cpp.CppKernel, "need_use_acc_helper", _cascade_at_any_length)
+    wrapt.wrap_function_wrapper(cpp, "replace_cascade_sum_with_add", _keep_columns_apart)
     wrapt.wrap_function_wrapper(cpp.CppKernel, "decide_parallel_depth", _thread_at_any_size)
     wrapt.wrap_function_wrapper(cpp.KernelGroup, "finalize_kernel", _add_up_work)
     wrapt.wrap_function_wrapper(cpp.KernelGroup, "codegen_group", _write_both_variants)
@@ -95,19 +97,34 @@ def _cascade_at_any_length(
     return original(*args, **kwargs)
 
 
+def _keep_columns_apart(original: Callable[..., None], _: None, args: Any, kwargs: Any) -> None:
+    """Columns left over from the vectors share one helper, which mixes them up after 4,096 rows.
+
+    Inductor takes it out of their sums, and forgets their variances.
+    """
+    original(*args, **kwargs)
+    if session.current():
+        lines = args[0]._lines
+        lines[:] = [_WELFORD_HELPER.sub("", x) if isinstance(x, str) else x for x in lines]
+
+
 def _thread_at_any_size(original: Callable[..., Any], kernel: Any, args: Any, kwargs: Any) -> Any:
+    """Shares out enough loops for any size, and no fewer than Inductor does for the first."""
+    stock = original(*args, **kwargs)
     if not session.current() or not has_free_symbols(kernel.call_ranges) or _refusal(kernel):
-        return original(*args, **kwargs)
+        return stock
     most, threads = args
     loops = kernel.call_ranges[most.start_depth : most.start_depth + most.parallel_depth]
     depth, shares = 0, 1
     for size in loops:
-        # The innermost loop is left whole for the compiler, unless there is no other.
+        # Inside a dynamic loop, which is probably long, the innermost is left to the compiler.
         is_innermost = most.start_depth + depth == len(kernel.call_ranges) - 1
-        if shares >= 2 * threads or shares == threads or (depth and is_innermost):
+        if shares >= 2 * threads or shares == threads:
+            break
+        if is_innermost and has_free_symbols(loops[:depth]):
             break
         depth, shares = depth + 1, shares * (int(size) if size.is_number else 3)
-    return cpp.ParallelDepth(parallel_depth=depth, start_depth=most.start_depth)
+    return cpp.ParallelDepth(max(depth, stock.parallel_depth), most.start_depth)
 
 
 def _add_up_work(original: Callable[..., None], group: Any, args: Any, kwargs: Any) -> None:
