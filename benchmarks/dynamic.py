@@ -66,7 +66,8 @@ ON_GPU = (
 # Narrow, so that the smallest size has fewer than 1,024 elements.
 ON_CPU = tuple(
     program._replace(shape=tuple(each and 32 for each in program.shape), large=2**16)
-    for program in ON_GPU[:5]
+    for program in ON_GPU
+    if not program.weights
 )
 
 
