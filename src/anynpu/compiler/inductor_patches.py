@@ -10,9 +10,10 @@ from torch._inductor import compile_fx, config
 from torch._inductor.codegen.common import custom_backend_passes
 from torch._inductor.custom_graph_pass import CustomGraphModulePass, get_hash_for_files
 from torch._inductor.fx_passes import pad_mm
+from torch._inductor.graph import GraphLowering
 from torch._inductor.output_code import CompiledFxGraph
 from torch._inductor.utils import is_gpu
-from torch._inductor.virtualized import V
+from torch._inductor.virtualized import NullHandler, V
 from torch.fx import GraphModule
 
 from anynpu import engines, ops
@@ -31,6 +32,7 @@ def apply() -> None:
     # This function sits below both of Inductor's caches, so their keys are those of the npu graph.
     wrapt.wrap_function_wrapper(compile_fx, "fx_codegen_and_compile", _compile_for_engine)
     wrapt.wrap_function_wrapper(compile_fx, "compile_fx", _leave_room_for_updates)
+    wrapt.wrap_function_wrapper(GraphLowering, "codegen_with_cpp_wrapper", _tune_on_the_engine)
     wrapt.wrap_function_wrapper(pad_mm, "should_pad", _pad_as_engine_would)
     custom_backend_passes["npu"] = _EngineInCacheKey()
     building.apply()
@@ -85,6 +87,14 @@ def _leave_room_for_updates(original: Callable[..., Any], _: None, args: Any, kw
         return compile_around_updates(
             module, inputs, plan, lambda part, given: original(part, given, *rest, **kwargs)
         )
+
+
+def _tune_on_the_engine(original: Callable[..., Any], _: Any, args: Any, kwargs: Any) -> Any:
+    """Inductor may tune by running the graph on the call's inputs. With none, it makes its own."""
+    if not fakes.npu_indices(V.real_inputs):
+        return original(*args, **kwargs)
+    with V.set_real_inputs(NullHandler()):
+        return original(*args, **kwargs)
 
 
 def _pad_as_engine_would(original: Callable[..., bool], _: None, args: Any, kwargs: Any) -> bool:

@@ -16,14 +16,17 @@ from torch._inductor.codegen.wrapper import (
 )
 from torch._inductor.lowering import lowerings
 from torch.fx import Node
+from torch.utils._sympy.printers import PythonPrinter
 from triton.runtime import Autotuner
 
 from anynpu.compiler import nodes, user_kernels
 
 _MODULE = """\
 {imports}
+import math
 from math import inf, nan
 
+import torch
 from torch_npu._inductor.npu_triton_heuristics import user_autotune_npu
 from triton.tools.tensor_descriptor import TensorDescriptor
 
@@ -87,7 +90,7 @@ def lower_to_operator(
     launch: TracedLaunch, grids: list[Any], arguments: dict[str, Any], descriptors: dict[str, Any]
 ) -> None:
     mutated = launch.mutated()
-    operands = _Operands(next(a for a in arguments.values() if isinstance(a, ir.TensorBox)))
+    operands = _Operands()
     expressions = {name: operands.add(value, name in mutated) for name, value in arguments.items()}
     for name, (_, (block_shape,)) in descriptors.items():
         shape = ", ".join(map(operands.add, block_shape))
@@ -135,8 +138,7 @@ def lower_to_operator(
 class _Operands:
     """Gathers the operator's lists."""
 
-    def __init__(self, first_tensor: ir.TensorBox) -> None:
-        self._device = first_tensor.get_device()
+    def __init__(self) -> None:
         self.reads: list[ir.TensorBox] = []
         self.writes: list[ir.TensorBox] = []
         self.sizes: list[Any] = []
@@ -152,7 +154,13 @@ class _Operands:
         if isinstance(value, sympy.Expr) and value.is_integer:
             self.sizes.append(value)
             return f"sizes[{len(self.sizes) - 1}]"
-        # A package's call of an operator has no other kind of symbol, so it goes in a tensor.
+        symbols = sorted(value.free_symbols, key=str)
+        if all(symbol.is_integer for symbol in symbols):
+            passed = {symbol: sympy.Symbol(self.add(symbol), integer=True) for symbol in symbols}
+            return PythonPrinter().doprint(value.xreplace(passed))
+        # A package's call of an operator takes only integer symbols, so this goes in a tensor. That
+        # is the host's, or reading it would wait for the device.
         dtype = torch.float64 if isinstance(value, sympy.Expr) else torch.bool
-        boxed = lowerings[torch.ops.aten.full.default]([], value, dtype=dtype, device=self._device)
+        full = lowerings[torch.ops.aten.full.default]
+        boxed = full([], value, dtype=dtype, device=torch.device("cpu"))
         return f"{self.add(boxed)}.item()"
