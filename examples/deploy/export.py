@@ -23,7 +23,8 @@ class NextToken(torch.nn.Module):
 
 def export(model: transformers.PreTrainedModel, path: str) -> None:
     example = torch.zeros(1, 8, dtype=torch.int64, device="npu")
-    length = torch.export.Dim("length", max=LONGEST)
+    # A named Dim would refuse the assumptions that CUDA's attention makes of its mask.
+    length = torch.export.Dim.DYNAMIC(max=LONGEST)
     with torch.no_grad():
         exported = torch.export.export(
             NextToken(model).eval().to("npu"), (example,), dynamic_shapes=({1: length},)

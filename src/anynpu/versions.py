@@ -13,6 +13,11 @@ def torch_version() -> tuple[int, int]:
     return int(major), int(minor)
 
 
+def packages_convert_enums() -> bool:
+    """2.11 takes export's number for a dtype, layout or memory format as C++'s, which differs."""
+    return torch_version() >= (2, 12)
+
+
 def check_torch() -> None:
     if not OLDEST_TORCH <= torch_version() <= NEWEST_TORCH:
         oldest, newest = ("{}.{}".format(*version) for version in (OLDEST_TORCH, NEWEST_TORCH))

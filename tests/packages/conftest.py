@@ -12,6 +12,11 @@ import torch_npu
 from . import models
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "deploy"
+# Each package has other macros, so none would reuse a precompiled header.
+QUICK_BUILD = {
+    "aot_inductor.precompile_headers": False,
+    "aot_inductor.compile_wrapper_opt_level": "O0",
+}
 
 
 class Built:
@@ -37,8 +42,7 @@ def package(build_once):
 
     def package(name, write):
         def make(folder, _):
-            # Each package has other macros, so none would reuse a precompiled header.
-            with torch._inductor.config.patch({"aot_inductor.precompile_headers": False}):
+            with torch._inductor.config.patch(QUICK_BUILD):
                 write(str(folder / "model.pt2"))
             zipfile.ZipFile(folder / "model.pt2").extractall(folder)
 
@@ -94,6 +98,11 @@ def affine(package):
         package_constants_on_disk_format="binary_blob",
     )
     return package("affine", write)
+
+
+@pytest.fixture(scope="session")
+def views(package):
+    return package("views", compiled(models.Views(), models.Views.inputs()))
 
 
 @pytest.fixture(scope="session")

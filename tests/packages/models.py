@@ -26,8 +26,11 @@ def _(x, device):
 
 
 @torch.library.custom_op("packages::accumulate", mutates_args=("total",), device_types="npu")
-def accumulate(total: torch.Tensor, parts: list[torch.Tensor], scale: torch.Tensor | None) -> None:
-    assert {part.device for part in parts} == {total.device} and scale is None
+def accumulate(
+    total: torch.Tensor, parts: list[torch.Tensor], scale: torch.Tensor | None, dtype: torch.dtype
+) -> None:
+    assert {part.device for part in parts} == {total.device}
+    assert (scale, dtype) == (None, torch.int8)
     total += sum(part.sum() for part in parts)
 
 
@@ -49,7 +52,7 @@ class Layer(nn.Module):
         self.calls += 1
         folded = self.bias * self.inner.shift - self.inner_shift
         y = probe(x @ self.weight.tanh() + folded, x.device) + x @ self.weight
-        accumulate(total, [y, pairs], None)
+        accumulate(total, [y, pairs], None, torch.int8)
         with torch.autocast("npu", torch.bfloat16):
             narrow = x @ self.weight
         return y, narrow, self.calls.clone(), torch.rand(3, device=x.device), None
@@ -100,6 +103,24 @@ class Affine(nn.Module):
 
     def forward(self, x):
         return probe(x * self.scale, x.device)
+
+
+class Views(nn.Module):
+    """Strides that overlap or leave gaps, an input on the host that it writes, and odd outputs."""
+
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("gaps", torch.arange(96.0).view(4, 24)[:, ::2])
+        self.register_buffer("repeated", torch.arange(12.0, device="npu").expand(4, 12))
+
+    def forward(self, rows, count, factor):
+        count += 1
+        y = factor * rows * self.repeated + self.gaps.to(rows.device)
+        return y, y, rows[1], self.repeated
+
+    @staticmethod
+    def inputs():
+        return [torch.randn(12, device="npu").expand(4, 12), torch.zeros(2), 3]
 
 
 def llama():

@@ -11,7 +11,7 @@ from torch.testing import assert_close
 
 import torch_npu
 
-from .models import Layer, Mixed
+from .models import Layer, Mixed, Views
 from .test_results import assert_like_eager
 
 INCLUDE = Path(torch.__file__).parent / "include/torch/csrc/inductor"
@@ -108,6 +108,19 @@ def test_a_bad_update_changes_nothing(layer, spoil, message):
     assert_runs_with(runner, seed=0)
 
 
+def test_constants_that_overlap_or_leave_gaps_are_inherited_and_updated(views):
+    runner, eager, inputs = views.runner(), Views(), Views.inputs()
+    runner.update_constant_buffer({}, True, True)
+    runner.swap_constant_buffer()
+    assert_close(runner.run(inputs[:2]), list(eager(*inputs)))
+    eager.repeated[0].neg_(), eager.gaps.neg_()
+    runner.update_constant_buffer(eager.state_dict(), False, True)
+    with pytest.raises(RuntimeError, match=r"'repeated' must have strides \[0, 1\]"):
+        spoiled = {"gaps": eager.gaps + 1, "repeated": eager.repeated.contiguous()}
+        runner.update_constant_buffer(spoiled, False, True)
+    assert_close(runner.run(inputs[:2]), list(eager(*inputs)))
+
+
 def test_a_package_without_weights_runs_once_it_has_them(mixed):
     model, eager, inputs = mixed.load(), Mixed(), Mixed.inputs()
     for name in ("on_npu", "on_host"):
@@ -170,6 +183,21 @@ def test_a_graph_sees_an_update_in_place(layer):
     runner.run_const_fold(False)
     graph.replay()
     assert_like_eager(outputs, inputs, seed=1)
+
+
+@pytest.mark.only_on("cuda", reason="on cpu a replay runs the package, and so sees the swap")
+def test_a_graph_keeps_the_weights_that_were_swapped_out(layer):
+    runner, inputs, graph = layer.runner(), Layer.inputs(), torch.npu.NPUGraph()
+    runner.run(inputs)
+    with torch.npu.graph(graph):
+        outputs = runner.run(inputs)
+    runner.update_constant_buffer(weights(1), True, True)
+    runner.swap_constant_buffer()
+    before = torch.npu.memory_allocated()
+    runner.free_inactive_constant_buffer()
+    assert torch.npu.memory_allocated() == before
+    graph.replay()
+    assert_like_eager(outputs, inputs, seed=0)
 
 
 def test_a_swap_waits_for_queued_runs(layer, hold):

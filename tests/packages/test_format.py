@@ -12,6 +12,7 @@ import torch
 import anynpu
 import torch_npu
 from anynpu.native import core
+from anynpu.versions import torch_version
 
 Runner = torch_npu._C._aoti.AOTIModelContainerRunnerNpu
 ENGINE = anynpu.engine_name()
@@ -33,7 +34,8 @@ FORMAT_1_FUNCTIONS = {
 
 def symbols(library, which):
     listed = subprocess.check_output(["nm", "--dynamic", which, library], text=True)
-    return {line.split()[-1] for line in listed.splitlines()}
+    # The core also has copies of a few of libstdc++'s functions.
+    return {line.split()[-1] for line in listed.splitlines() if " _ZNSt" not in line}
 
 
 def test_a_package_binds_only_to_the_c_functions_of_its_format(layer):
@@ -123,11 +125,15 @@ def test_a_package_for_another_process_is_refused(affine, tmp_path, old, new, me
         torch._inductor.aoti_load_package(restamped(affine, tmp_path, old, new))
 
 
-def test_a_package_from_an_older_pytorch_is_accepted(affine, tmp_path):
-    path = restamped(affine, tmp_path, torch.__version__, "2.9.0")
-    assert (
-        torch._inductor.aoti_load_package(path)(torch.ones(16, device="npu")).tolist() == [3] * 16
-    )
+@pytest.mark.skipif(torch_version() < (2, 13), reason="no older release is accepted")
+def test_a_package_from_an_older_pytorch_is_accepted_back_to_2_12(affine, tmp_path):
+    def load(release):
+        path = restamped(affine, tmp_path, torch.__version__, release)
+        return torch._inductor.aoti_load_package(path)
+
+    assert load("2.12.0")(torch.ones(16, device="npu")).tolist() == [3] * 16
+    with pytest.raises(RuntimeError, match=r"compiled with PyTorch 2\.11\.0, but"):
+        load("2.11.0")
 
 
 @pytest.mark.parametrize("kept", [0, 0.001, 0.5, 0.999])

@@ -11,7 +11,7 @@ from torch.testing import assert_close
 import torch_npu
 
 from . import models
-from .models import Layer, Mixed
+from .models import Layer, Mixed, Views
 
 
 def assert_like_eager(outputs, inputs, seed=0):
@@ -108,6 +108,20 @@ def test_inputs_may_have_any_strides(layer):
     assert totals[:, 1].tolist() == [0, 0]
 
 
+def test_a_written_input_may_start_at_any_address(layer):
+    x, pairs, _ = Layer.inputs()
+    totals = torch.zeros(4, device="npu")
+    y = layer.load()(x, pairs, totals[1:3])[0]
+    assert_close(totals[1:3], (y.sum() + pairs.sum()).expand(2), rtol=1e-4, atol=1e-3)
+
+
+def test_strides_that_overlap_or_leave_gaps(views):
+    model, (rows, count, factor) = views.load(), Views.inputs()
+    assert_close(model(rows, count, factor), Views()(rows, count, factor))
+    with pytest.raises(RuntimeError, match=r"Input 0 .* must have strides \[0, 1\].* at export"):
+        model(rows.contiguous(), count, factor)
+
+
 @pytest.mark.parametrize(
     ("spoil", "message"),
     [
@@ -129,14 +143,14 @@ def test_bad_inputs(layer, spoil, message):
     assert runner.run(inputs)[2].item() == 1
 
 
-def test_an_operators_failure_names_its_cause(layer):
-    model = layer.load()
+def test_an_operators_failure_names_its_cause(affine):
+    """It is the model's last, so nothing else would notice that it gave no result."""
+    model, x = affine.load(), torch.ones(16, device="npu")
     models.hook.call = lambda: int("eleven")
     with pytest.raises(RuntimeError, match=r"(?s)packages::probe.*eleven"):
-        model(*Layer.inputs())
+        model(x)
     vars(models.hook).clear()
-    inputs = Layer.inputs()
-    assert_like_eager(model(*inputs), inputs)
+    assert model(x).tolist() == [3] * 16
 
 
 def test_the_runner_describes_its_model(layer):

@@ -11,7 +11,7 @@ from torch.export.pt2_archive._package import load_pt2
 from torch.testing import assert_close
 
 from . import models
-from .models import Layer, Mixed
+from .models import Layer, Mixed, Views
 from .test_results import assert_like_eager
 
 
@@ -19,11 +19,15 @@ def streams_seen():
     return [stream for _, _, stream in models.sightings]
 
 
-def test_a_handle_chooses_the_stream(layer, hold):
+@pytest.mark.parametrize("by_handle", [True, False])
+def test_a_run_takes_the_stream_that_it_is_given(layer, hold, by_handle):
     runner, inputs, side = layer.runner(), Layer.inputs(), torch.npu.Stream()
     torch.npu.synchronize()
     gate = hold(side)
-    outputs = runner.run(inputs, side.npu_stream)
+    if by_handle:
+        outputs = runner.run(inputs, side.npu_stream)
+    else:
+        outputs = runner.run_with_npu_stream(inputs, side)
     assert torch.npu.current_stream() == torch.npu.default_stream()
     assert not models.sightings
     gate.open()
@@ -153,11 +157,10 @@ def test_folding_takes_its_turn_on_the_stream(layer, hold, by_handle):
 
 def test_a_run_is_ordered_behind_a_held_replay(layer):
     model, inputs = layer.load(), Layer.inputs()
-    source, event, graph = (
-        torch.randn(5, 8, device="npu"),
-        torch.npu.ExternalEvent(),
-        torch.npu.NPUGraph(),
-    )
+    model(*inputs)  # on cuda this reads the kernels from the loader's folder
+    models.sightings.clear()
+    source = torch.randn(5, 8, device="npu")
+    event, graph = torch.npu.ExternalEvent(), torch.npu.NPUGraph()
     with torch.npu.graph(graph):
         event.wait()
         event.reset()
@@ -183,6 +186,15 @@ def test_a_result_for_the_host_waits_for_a_held_stream(mixed, hold):
     with pytest.raises(RuntimeError, match="A package's run makes the host wait"):  # noqa: SIM117
         with torch.npu.graph(torch.npu.NPUGraph()):
             model(query, shift)
+
+
+def test_a_write_to_the_host_waits_for_a_held_stream(views, hold):
+    model, (rows, count, factor) = views.load(), Views.inputs()
+    timer = threading.Timer(0.2, hold().open)
+    timer.start()
+    model(rows, count, factor)
+    assert count.tolist() == [1, 1]
+    timer.join()
 
 
 @pytest.mark.parametrize("options", [{}, {"run_single_threaded": True}])

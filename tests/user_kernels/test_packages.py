@@ -4,6 +4,7 @@ import zipfile
 
 import pytest
 import torch
+from packages.conftest import QUICK_BUILD
 from packages.test_deployment import generate  # noqa: F401
 from torch.testing import assert_close
 
@@ -34,9 +35,8 @@ def write(path, dynamic, **settings):
     size = {0: torch.export.Dim("size", max=4096)} if dynamic else None
     # Only Dynamo sees a launch that is not wrapped in an operator.
     exported = torch.export.export(Model(), inputs(100), dynamic_shapes=(size, size), strict=True)
-    settings["aot_inductor.precompile_headers"] = False  # no other package would reuse them
     return torch._inductor.aoti_compile_and_package(
-        exported, package_path=str(path), inductor_configs=settings
+        exported, package_path=str(path), inductor_configs=QUICK_BUILD | settings
     )
 
 
@@ -70,7 +70,8 @@ def test_a_new_process_needs_none_of_the_users_code(package, run_python):
         x = torch.randn(40, device="npu:1")
         result = torch._inductor.aoti_load_package({package!r}, device_index=1)(x, -x)
         torch.testing.assert_close(result, (x.sin() - 2 * x).relu())
-        """
+        """,
+        TORCHINDUCTOR_VEC_ISA_OK=1,  # or the loader compiles programs that try the CPU's features
     )
 
 

@@ -12,6 +12,7 @@ import wrapt
 from torch._inductor import codecache, config, cpp_builder
 from torch._inductor.codegen.common import get_device_op_overrides, register_device_op_overrides
 from torch._inductor.constant_folding import ConstantFolder
+from torch._inductor.fx_passes import pad_mm
 from torch._inductor.fx_passes.joint_graph import UniformValueConstantFolder
 from torch._inductor.virtualized import V
 from torch.export.pt2_archive._package_weights import Weights
@@ -20,6 +21,7 @@ from torch.fx import GraphModule
 from anynpu import engines
 from anynpu.compiler import fakes
 from anynpu.compiler.packages import small_products, source
+from anynpu.compiler.packages.calls import for_core
 from anynpu.compiler.packages.overrides import NewNPUDeviceOpOverrides
 from anynpu.compiler.packages.traced import TracedModel, attributes
 from anynpu.compiler.retarget import Needs, retarget, uses_npu
@@ -36,6 +38,7 @@ def apply() -> None:
     wrapt.wrap_function_wrapper(cpp_builder, "get_cpp_torch_device_options", _build_against_core)
     for folder in (ConstantFolder, UniformValueConstantFolder):
         wrapt.wrap_function_wrapper(folder, "_deduce_value", _unless_written)
+    wrapt.wrap_function_wrapper(pad_mm, "should_pad", _without_guards)
 
 
 @contextlib.contextmanager
@@ -77,7 +80,7 @@ def _compile_package(original: Callable[..., Any], _: Any, args: Any, kwargs: An
     graph, wrapper, kernels, calls = args
     calls, needs = through_twins(calls, needs)
     wrapper = source.with_npu_entry_points(wrapper, graph, traced, needs)
-    calls = calls and source.calling_core_twins(calls, needs)
+    calls = calls and for_core(calls, needs)
     files = original(graph, wrapper, kernels, calls, **kwargs)
     for file in files if config.aot_inductor.package else ():
         if isinstance(file, Weights):
@@ -108,6 +111,15 @@ def _build_against_core(original: Callable[..., Any], _: None, args: Any, kwargs
             wrapped = engines.current().weight_allocator
             link_flags = [*link_flags, *(f"Wl,--wrap={function}" for function in wrapped)]
     return macros, headers, flags, link_flags, folders, libraries, others
+
+
+def _without_guards(original: Callable[..., bool], _: None, args: Any, kwargs: Any) -> bool:
+    """This guess at what is faster compares sizes, which would narrow a package's range."""
+    match, matrix, *_rest = args
+    if not (V.aot_compilation and uses_npu(match.graph.owning_module)):
+        return original(*args, **kwargs)
+    with matrix.fake_mode.shape_env.suppress_guards():
+        return original(*args, **kwargs)
 
 
 def _unless_written(original: Callable[..., Any], folder: Any, args: Any, kwargs: Any) -> Any:

@@ -1,6 +1,5 @@
 """Makes the C++ that Inductor wrote for the engine into that of an npu package."""
 
-import hashlib
 import json
 import re
 from collections.abc import Iterable, Iterator
@@ -12,16 +11,18 @@ from torch._inductor.codegen.common import get_device_op_overrides
 from torch._inductor.graph import GraphLowering
 
 from anynpu import engines
+from anynpu.compiler.packages.calls import core_name, places
 from anynpu.compiler.packages.layouts import Layouts
 from anynpu.compiler.packages.traced import TracedModel
 from anynpu.compiler.retarget import Needs
-from anynpu.compiler.twins import Twin
 from anynpu.native import core
 from anynpu.ops import registry
 
 FORMAT = 1
 
 _ENTRY_POINTS = "anynpu/package/entry_points.h"
+# PyTorch 2.11 goes on after an operator has failed, with results that it never wrote.
+_UNCHECKED_CALL = re.compile(r"^( *)(aoti_torch_proxy_executor_call_function\(.*\));", re.MULTILINE)
 _PLACES = {None: "kAnynpuNone", True: "kAnynpuOnNpu", False: "kAnynpuOnHost"}
 
 
@@ -35,6 +36,7 @@ def with_npu_entry_points(
     ours = (core.HEADERS / _ENTRY_POINTS).read_text()
     for name in re.findall(r"AOTI_API AOTIRuntimeError (\w+)", ours):
         wrapper = _without_definition(wrapper, name)
+    wrapper = _UNCHECKED_CALL.sub(r"\1AOTI_TORCH_ERROR_CODE_CHECK(\2);", wrapper)
     names = get_device_op_overrides("npu")
     description = "\n".join(_description(graph, traced, needs))
     return f"""{wrapper}
@@ -60,15 +62,6 @@ constexpr auto get_current_stream = &{names.aoti_get_stream()};
 """
 
 
-def calling_core_twins(calls: str, needs: Needs) -> str:
-    """`calls` is the JSON that lists the operators which the model calls through the dispatcher."""
-    names = {twin.define().name(): _core_name(twin) for twin in needs.twins}
-    parsed = json.loads(calls)
-    for call in (each["node"] for each in parsed["nodes"]):
-        call["target"] = names.get(call["target"], call["target"])
-    return json.dumps(parsed)
-
-
 def _without_definition(code: str, function: str) -> str:
     """Not every PyTorch has every entry point."""
     before, _, rest = code.partition(f"\nAOTIRuntimeError {function}(")
@@ -78,16 +71,6 @@ def _without_definition(code: str, function: str) -> str:
         if depth == 0:
             return before + rest[brace.end() :]
     return code
-
-
-def _places(twin: Twin) -> str:
-    return "".join("h" if place is None else "n" for place in twin.places)
-
-
-def _core_name(twin: Twin) -> str:
-    """Packages that give one name to a twin share it, so the name covers all that it depends on."""
-    digest = hashlib.sha256(f"{twin.original._schema} {_places(twin)}".encode()).hexdigest()
-    return f"anynpu_package::{twin.original._opname}_{digest[:16]}"
 
 
 def _description(graph: GraphLowering, traced: TracedModel, needs: Needs) -> Iterator[str]:
@@ -106,7 +89,7 @@ def _description(graph: GraphLowering, traced: TracedModel, needs: Needs) -> Ite
     outputs = list(zip(graph.graph_outputs, traced.outputs_on_npu, strict=True))
     yield _array("AnynpuArgument", "kOutputs", [_argument(*output) for output in outputs])
 
-    twins = [(_core_name(twin), twin.original.name(), _places(twin)) for twin in needs.twins]
+    twins = [(core_name(twin), twin.original.name(), places(twin)) for twin in needs.twins]
     yield _array("AnynpuTwin", "kTwins", [_braced(map(json.dumps, twin)) for twin in twins])
     constants = [
         None if name in graph.folded_constants else traced.was_on_npu(constant)
@@ -121,7 +104,7 @@ def _description(graph: GraphLowering, traced: TracedModel, needs: Needs) -> Ite
     has_host_operator = any(registry.is_host_operator(twin.original) for twin in needs.twins)
     traits = {
         "kAnynpuPredictsOutputs": layouts.predicts_outputs and False not in traced.outputs_on_npu,
-        "kAnynpuActsOnHost": traced.computes_on_host or has_host_operator,
+        "kAnynpuActsOnHost": traced.uses_host or has_host_operator,
         "kAnynpuFoldsConstants": config.aot_inductor.use_runtime_constant_folding,
         "kAnynpuDrawsFromTwins": needs.randomness == core.Randomness.NPU_OPERATORS,
         "kAnynpuDrawsFromEngine": needs.randomness == core.Randomness.ENGINE_DEFAULT,

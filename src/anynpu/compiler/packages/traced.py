@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch.fx import GraphModule
+from torch.fx import GraphModule, Node
 
 from anynpu import engines
 from anynpu.compiler import fakes, nodes
@@ -20,7 +20,7 @@ class TracedModel:
     npu_inputs: frozenset[str]
     # True on npu, False on the host, and None for an output that is None.
     outputs_on_npu: tuple[bool | None, ...]
-    computes_on_host: bool
+    uses_host: bool
     # The weights' storages, by address.
     storages: dict[int, torch.UntypedStorage]
 
@@ -35,13 +35,12 @@ class TracedModel:
             )
         inputs = graph.find_nodes(op="placeholder")
         outputs = nodes.traced_values(graph.output_node().args[0])
-        results = [nodes.traced_value(node) for node in nodes.calls(module) if node.users]
         weights = [each for each in attributes(module).values() if not each.is_mkldnn]
         return cls(
             devices.pop(),
             frozenset(str(n.target) for n in inputs if is_npu_tensor(nodes.traced_value(n))),
             tuple(None if output is None else is_npu_tensor(output) for output in outputs),
-            any(torch.is_tensor(result) and result.is_cpu for result in results),
+            any(map(_is_host_work, graph.nodes)),
             {(storage := each.untyped_storage()).data_ptr(): storage for each in weights},
         )
 
@@ -61,6 +60,14 @@ class TracedModel:
             storage = constant.untyped_storage().to(device=torch.device("npu", self.device))
         restored = torch.empty(0, dtype=constant.dtype, device=storage.device)
         return restored.set_(storage, constant.storage_offset(), constant.shape, constant.stride())
+
+
+def _is_host_work(node: Node) -> bool:
+    """A given scalar is read at the launch. Any other host tensor takes a copy or a kernel."""
+    value = nodes.traced_value(node)
+    if not (node.users and torch.is_tensor(value) and value.is_cpu):
+        return False
+    return node.op.startswith("call_") or value.dim() > 0
 
 
 def attributes(module: GraphModule) -> dict[str, torch.Tensor]:

@@ -28,6 +28,11 @@ Tensor owning(const Tensor& tensor, c10::Device device, std::shared_ptr<void> me
   return alias_over(tensor, c10::Storage({}, storage.nbytes(), std::move(data)));
 }
 
+// Unlike clone(), it keeps strides that leave gaps or overlap, which the model's code relies on.
+Tensor copy_of(const Tensor& value, const Layout& layout) {
+  return value.is_mkldnn() ? value.clone() : layout.copy(layout.allocate(value.device()), value);
+}
+
 // Runs on any stream will read what was written.
 void finish_writes(c10::DeviceIndex device) {
   engine().synchronize(current_stream(device).engine_stream);
@@ -99,7 +104,7 @@ void Constants::load(const uint8_t* blob) {
     const Tensor& value = *reinterpret_cast<Tensor*>(handles[i]);
     // Those of the host may be in other memory, which the next load frees.
     loaded.values[i] = constants_[i].place == kAnynpuOnHost
-                           ? value.clone()
+                           ? copy_of(value, layout_of(constants_[i]))
                            : owning(value, {kNpu, device_}, memory);
   }
   active_ = std::move(loaded);
@@ -129,9 +134,11 @@ void Constants::check_value(const AnynpuConstant& constant, const Tensor& value,
   TORCH_CHECK(value.scalar_type() == layout.dtype && value.sizes() == layout.sizes, name,
               " must have dtype ", layout.dtype, " and shape ", layout.sizes, ", but it has ",
               value.scalar_type(), " and ", value.sizes());
+  layout.check_holds(value, name);
   TORCH_CHECK(!(options & kAnynpuUserManaged) || layout.suits(value), name,
-              " is user-managed, so it must have strides ", layout.strides, ", but it has ",
-              value.strides());
+              " is user-managed, so it must have strides ", layout.strides,
+              ", and on a GPU start at a multiple of 16 bytes. It has strides ", value.strides(),
+              " and the offset ", value.storage_offset(), ".");
 }
 
 void Constants::update(const NamedTensors& given, uint32_t options) {
@@ -166,7 +173,7 @@ void Constants::update(const NamedTensors& given, uint32_t options) {
   }
   for (size_t i = 0; i < sources.size(); ++i) {
     c10::InferenceMode untracked;
-    if (sources[i].defined()) updated.values[i].copy_(sources[i]);
+    if (sources[i].defined()) layout_of(constants_[i]).copy(updated.values[i], sources[i]);
   }
   finish_writes(device_);
   updated.is_folded = false;

@@ -15,6 +15,8 @@ class Constants {
   Constants(const AnynpuModel& model, std::shared_ptr<void> container, c10::DeviceIndex device);
 
   bool can_run() const { return can_run_; }
+  // What a run that starts now reads.
+  const Tensors& bound() const { return bound_; }
   // Throws if a constant has no value.
   void fold(bool inactive, AOTIProxyExecutorHandle proxy);
   void update(const NamedTensors& values, uint32_t options);

@@ -1,6 +1,9 @@
 #include "packages/layouts.h"
 
+#include <ATen/EmptyTensor.h>
 #include <ATen/ops/empty_strided.h>
+
+#include <map>
 
 namespace anynpu::packages {
 namespace {
@@ -11,23 +14,57 @@ Layout take_layout(const AnynpuArgument& argument, const int64_t*& numbers) {
   return {c10::ScalarType(argument.dtype), {sizes, dims}, {sizes + dims, dims}};
 }
 
+bool has_strides(const at::Tensor& tensor, const Layout& layout) {
+  if (tensor.numel() == 0) return true;
+  for (size_t dim = 0; dim < layout.sizes.size(); ++dim) {
+    if (layout.sizes[dim] > 1 && tensor.stride(dim) != layout.strides[dim]) return false;
+  }
+  return true;
+}
+
+// Whether elements may share memory, as those of an expanded tensor do.
+bool overlaps(const Layout& layout) {
+  std::multimap<int64_t, int64_t> sizes_by_stride;
+  for (size_t dim = 0; dim < layout.sizes.size(); ++dim) {
+    if (layout.sizes[dim] > 1) sizes_by_stride.emplace(layout.strides[dim], layout.sizes[dim]);
+  }
+  int64_t span = 1;
+  for (auto [stride, size] : sizes_by_stride) {
+    if (stride < span) return true;
+    span += stride * (size - 1);
+  }
+  return false;
+}
+
+// Inductor's Triton kernels assume this of their pointers. Its C++ kernels do not.
+bool is_aligned(const at::Tensor& tensor) {
+  return uintptr_t(tensor.const_data_ptr()) % 16 == 0 || tensor.is_cpu() ||
+         engine().type == c10::kCPU;
+}
+
 }  // namespace
 
 bool Layout::suits(const at::Tensor& tensor) const {
-  if (tensor.numel() == 0) return true;
-  for (size_t dim = 0; dim < sizes.size(); ++dim) {
-    if (sizes[dim] > 1 && tensor.stride(dim) != strides[dim]) return false;
-  }
-  return !tensor.is_conj() && !tensor.is_neg() && !tensor._is_zerotensor();
+  return has_strides(tensor, *this) && !tensor.is_conj() && !tensor.is_neg() &&
+         !tensor._is_zerotensor() && is_aligned(tensor);
+}
+
+void Layout::check_holds(const at::Tensor& tensor, const std::string& name) const {
+  TORCH_CHECK(has_strides(tensor, *this) || !overlaps(*this), name, " must have strides ", strides,
+              ", but it has ", tensor.strides(), ". Its elements shared memory at export, so the ",
+              "model does not read them all. Export it with a contiguous tensor.");
 }
 
 at::Tensor Layout::allocate(c10::Device device) const {
   return at::empty_strided(sizes, strides, c10::TensorOptions(device).dtype(dtype));
 }
 
-at::Tensor Layout::copy_of(const at::Tensor& tensor, c10::Device device) const {
+at::Tensor Layout::copy(const at::Tensor& to, const at::Tensor& from) const {
   c10::AutoGradMode no_grad(false);
-  return allocate(device).copy_(tensor);
+  if (!overlaps(*this)) return to.copy_(from);
+  int64_t span = at::detail::computeStorageNbytes(sizes, strides, /*itemsize=*/1);
+  to.as_strided({span}, {1}).copy_(from.as_strided({span}, {1}));
+  return to;
 }
 
 RunLayouts::RunLayouts(const AnynpuModel& model, c10::DeviceIndex device, const Tensors& inputs)
@@ -72,7 +109,8 @@ std::vector<std::pair<at::Tensor, at::Tensor>> RunLayouts::conform(Tensors& inpu
   for (size_t i = 0; i < inputs.size(); ++i) {
     Layout layout = take_layout(model_.inputs[i], numbers);
     if (layout.suits(inputs[i])) continue;
-    at::Tensor copy = layout.copy_of(inputs[i], inputs[i].device());
+    layout.check_holds(inputs[i], c10::str("Input ", i, " of the package"));
+    at::Tensor copy = layout.copy(layout.allocate(inputs[i].device()), inputs[i]);
     if (model_.inputs[i].is_written) written.emplace_back(inputs[i], copy);
     inputs[i] = std::move(copy);
   }
@@ -81,6 +119,10 @@ std::vector<std::pair<at::Tensor, at::Tensor>> RunLayouts::conform(Tensors& inpu
 
 std::optional<Tensors> RunLayouts::allocate_outputs() const {
   if (!(model_.traits & kAnynpuPredictsOutputs)) return std::nullopt;
+  // A queued run would write to a copy of it.
+  for (const AnynpuArgument& input : c10::ArrayRef(model_.inputs, model_.input_count)) {
+    if (input.is_written && input.place == kAnynpuOnHost) return std::nullopt;
+  }
   Tensors outputs;
   const int64_t* numbers = expected_.data() + outputs_start_;
   for (const AnynpuArgument& output : c10::ArrayRef(model_.outputs, model_.output_count)) {

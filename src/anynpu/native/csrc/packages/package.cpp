@@ -106,10 +106,10 @@ Tensors Package::run(Tensors inputs, AOTIProxyExecutorHandle proxy) {
 
   Task task = blank_task_;
   task.inputs = std::move(inputs);
-  task.run = [self = shared_from_this(), proxy](Tensors given) {
+  task.run = [self = shared_from_this(), proxy, captured = Tensors()](Tensors given) mutable {
     Tensors results;
     // Other threads may need the GIL to finish the run that this one waits for.
-    run_blocking([&] { results = self->execute(std::move(given), proxy); });
+    run_blocking([&] { results = self->execute(std::move(given), proxy, captured); });
     return results;
   };
   task.allocate_outputs = [&layouts] { return layouts.allocate_outputs(); };
@@ -118,12 +118,13 @@ Tensors Package::run(Tensors inputs, AOTIProxyExecutorHandle proxy) {
   return outputs;
 }
 
-Tensors Package::execute(Tensors inputs, AOTIProxyExecutorHandle proxy) {
+Tensors Package::execute(Tensors inputs, AOTIProxyExecutorHandle proxy, Tensors& captured) {
   ModelScope scope;
   Stream& stream = current_stream(device_);
   std::vector<AtenTensorHandle> outputs(model_.output_count);
   auto try_to_run = [&](size_t runner) {
     if (!constants_->can_run()) return false;
+    if (stream.capture()) captured = constants_->bound();
     auto handles = torch::aot_inductor::unsafe_alloc_new_handles_from_tensors(inputs);
     inputs.clear();
     const char* failure = model_.run(container(), runner, handles.data(), outputs.data(),

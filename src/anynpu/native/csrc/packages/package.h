@@ -37,7 +37,8 @@ class Package : public std::enable_shared_from_this<Package> {
  private:
   using Change = std::function<void()>;
 
-  Tensors execute(Tensors inputs, AOTIProxyExecutorHandle proxy);
+  // If the engine is capturing, `captured` gets the constants whose addresses its graph now has.
+  Tensors execute(Tensors inputs, AOTIProxyExecutorHandle proxy, Tensors& captured);
   void change_constants(bool affects_runs, const Change& change);
   void change_now(Stream& stream, bool affects_runs, const Change& change);
   void note_stream(Stream& stream);

@@ -85,13 +85,15 @@ void check_stamp(const std::string& stamp) {
               " engine, but this process runs on ", active, ". Set ANYNPU_ENGINE=", wanted,
               ", or compile the package again.");
 
-  // PyTorch's C interface only grows, so a package runs on its own release and later ones.
+  // PyTorch's C interface only grows, so a package runs on its own release and later ones. But
+  // those after 2.11 would misread the dtypes that it passes to operators.
   std::string torch = field(stamp, "torch");
   std::pair release(0, 0);
   std::sscanf(torch.c_str(), "%d.%d", &release.first, &release.second);
-  TORCH_CHECK(release <= std::pair(TORCH_VERSION_MAJOR, TORCH_VERSION_MINOR),
+  std::pair own(TORCH_VERSION_MAJOR, TORCH_VERSION_MINOR);
+  TORCH_CHECK(release == own || (release > std::pair(2, 11) && release < own),
               "This npu package was compiled with PyTorch ", torch, ", but this process has ",
-              TORCH_VERSION, ". Upgrade PyTorch, or compile the package again.");
+              TORCH_VERSION, ". Install that PyTorch, or compile the package again.");
 }
 
 }  // namespace anynpu::packages

@@ -50,6 +50,12 @@ void bind_packages(py::module_& module) {
           },
           py::arg("inputs"), py::arg("stream_handle") = py::none())
       .def(
+          "run_with_npu_stream",
+          [](Runner& self, const std::vector<at::Tensor>& inputs, c10::Stream stream) {
+            return self.run_with_npu_stream(inputs, c10_npu::NPUStream(stream));
+          },
+          py::arg("inputs"), py::arg("stream"))
+      .def(
           "run_const_fold",
           [](Runner& self, bool inactive, const py::object& stream) {
             self.run_const_fold(inactive, AOTInductorStreamHandle(stream_pointer(stream)));
