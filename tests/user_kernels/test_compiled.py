@@ -146,7 +146,9 @@ def first_call_and_cache_hits():
 
 def test_another_process_finds_the_graph_and_its_winners(run_python):
     tag = uuid.uuid4().hex
-    with inductor_config.patch(autotune_local_cache=True), compiler_config.patch(cache_key_tag=tag):
+    # Building a package leaves its metadata in that setting, which is part of the cache's key.
+    settings = {"autotune_local_cache": True, "aot_inductor.metadata": {}}
+    with inductor_config.patch(settings), compiler_config.patch(cache_key_tag=tag):
         assert first_call_and_cache_hits() == "1.0 0"
     code = f"""
         import sys; sys.path.insert(0, {str(Path(__file__).parents[1])!r})
