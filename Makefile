@@ -6,7 +6,7 @@ TORCH := torch==2.13.0
 BIN := $(VENV)/bin
 CXX_SOURCES = $(shell find src tests examples benchmarks -name '*.cpp' -o -name '*.h')
 # One worker a core and one thread a worker: more threads would only fight for the cores.
-PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses=auto --maxprocesses=16
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses=auto --maxprocesses=16 --dist=worksteal
 
 .PHONY: help demo test sweep soak asan tsan bench lint format native clean
 .NOTPARALLEL:
