@@ -20,7 +20,11 @@ _EXCLUSIONS = [
 
 
 def check_limits(given: Arguments, shapes: Shapes, call: Attention) -> None:
-    for problem in (*_sizes(shapes, call), *_pages(given, shapes, call), *_forms(given, call)):
+    for problem in (
+        *_sizes(shapes, call),
+        *_pages(given, shapes, call),
+        *_forms(given, shapes, call),
+    ):
         try:
             given.fail(f"on a card, {problem}.")
         except RuntimeError as error:
@@ -66,7 +70,7 @@ def _pages(given: Arguments, shapes: Shapes, call: Attention) -> Iterator[str]:
         yield f"a pool of 4 dimensions needs input_layout BNSD or TND, but it is {shapes.layout}"
 
 
-def _forms(given: Arguments, call: Attention) -> Iterator[str]:
+def _forms(given: Arguments, shapes: Shapes, call: Attention) -> Iterator[str]:
     has = {
         "a packed input_layout": call.packed,
         "query_rope": call.query_rope is not None,
@@ -80,9 +84,8 @@ def _forms(given: Arguments, call: Attention) -> Iterator[str]:
     for firsts, seconds in _EXCLUSIONS:
         for first in filter(has.get, firsts):
             yield from (f"{first} cannot go with {second}" for second in filter(has.get, seconds))
-    decodes = not call.packed and call.query.size(1) == 1
     for name in ("key_antiquant_mode", "value_antiquant_mode"):
-        if has["scales"] and (mode := getattr(given, name)) >= 2 and not decodes:
+        if has["scales"] and (mode := getattr(given, name)) >= 2 and not shapes.decodes:
             yield f"{name} must be 0 or 1 outside decoding, but is {mode}"
     if call.out_offset is not None and _leaves_a_row_empty(call):
         yield "quant_offset2 must be None when some query sees no key"

@@ -13,6 +13,8 @@ from anynpu.compiler.groups.features import SOURCES, Feature, group_count, group
 
 # CUDA's limit. A kernel that folds its grid finds the rest of the second dimension in the third.
 MOST_PROGRAMS_DOWN = 65535
+# What C++ needs to load a winner.
+LOAD_META = ("cubin_path", "mangled_name", "shared_mem")
 
 
 class PlanError(RuntimeError):

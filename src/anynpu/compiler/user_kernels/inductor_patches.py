@@ -23,8 +23,9 @@ from torch._inductor.virtualized import V
 
 from anynpu import engines
 from anynpu.compiler import nodes, user_kernels
-from anynpu.compiler.user_kernels import launch, tasks
+from anynpu.compiler.user_kernels import launch
 from anynpu.compiler.user_kernels.lowering import TracedLaunch, is_dynamic, lower_to_operator
+from anynpu.engines.cuda.graphs import is_engine_capturing
 
 _LAUNCH = triton_kernel_wrap.triton_kernel_wrapper_mutation
 _KEY_POSITIONS = re.compile(r"'npu_key_positions': (\[[\d, ]+\])")
@@ -139,7 +140,7 @@ class _TunedByKey:
         return run(*args, stream=stream)
 
     def _run_for(self, key: Any) -> Callable[..., Any]:
-        if self._runs and tasks.is_engine_capturing():
+        if self._runs and is_engine_capturing():
             return next(iter(self._runs.values()))
         # Another text is another file, and has its own entry in the cache of winners.
         module = codecache.PyCodeCache.load(f"{self._source}\n# key: {key!r}\n")

@@ -70,11 +70,6 @@ def submit(kernel: str, device: int, run: Callable[..., Any], arguments: dict[st
     return result
 
 
-def is_engine_capturing() -> bool:
-    """Inside a task that CUDA is capturing, nothing runs, and so nothing can be timed."""
-    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
-
-
 @functools.cache
 def _npu_index(device: torch.device) -> int | None:
     return device.index if device.type == "npu" else None

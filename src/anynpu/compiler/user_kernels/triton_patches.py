@@ -12,6 +12,7 @@ from triton import JITFunction
 from triton.runtime import Autotuner
 
 from anynpu.compiler.user_kernels import launch, tasks
+from anynpu.engines.cuda.graphs import is_engine_capturing
 from anynpu.native import core
 
 log = logging.getLogger(__name__)
@@ -92,7 +93,7 @@ def _time_config(original: Callable[..., Any], tuner: Autotuner, args: Any, kwar
         return original(*args, **kwargs)
 
     def time(_: list[Any]) -> list[Any]:
-        if tasks.is_engine_capturing():
+        if is_engine_capturing():
             raise _CannotTime
         return [original(*args, **kwargs)]
 

@@ -15,6 +15,7 @@ from triton.runtime.errors import OutOfResources, PTXASError
 
 from anynpu.compiler.user_kernels import launch, tasks
 from anynpu.device import streams
+from anynpu.engines.cuda.graphs import is_engine_capturing
 
 Arguments = dict[str, Any]
 
@@ -75,7 +76,7 @@ class TunedKernel:
         arguments = arguments | self._constants
         key = tuple([arguments.get(name) for name in self._key])
         winner = self._winners.get(key)
-        if winner is None and tasks.is_engine_capturing():
+        if winner is None and is_engine_capturing():
             winner = next(iter(self._winners.values()), 0)
         elif winner is None:
             winner = self._winners[key] = self._choose(key, arguments)

@@ -10,6 +10,11 @@ import torch
 _workspace_lock = threading.Lock()
 
 
+def is_engine_capturing() -> bool:
+    """Inside a task that CUDA is capturing, nothing runs, and so nothing can be timed."""
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+
+
 class Graph:
     """A capture of the current CUDA stream."""
 

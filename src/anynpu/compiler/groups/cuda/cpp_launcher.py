@@ -18,7 +18,7 @@ from torch._inductor.virtualized import V
 
 from anynpu.compiler.groups import cpp_switch
 from anynpu.compiler.groups.cuda.description import Description, splits, without_description
-from anynpu.compiler.groups.plan import Plan, PlanError
+from anynpu.compiler.groups.plan import LOAD_META, Plan, PlanError
 from anynpu.settings import MAX_DEVICES
 
 _DEFAULT_WARPS = 4
@@ -126,7 +126,7 @@ def _tune_unless_tuned(kernel: str, definition: str) -> None:
 
 def _load_meta(plan: Plan, variant: str) -> Mapping[str, Any]:
     meta = plan.variants[variant].get("load_meta") or {}
-    for key in ("cubin_path", "mangled_name", "shared_mem"):
+    for key in LOAD_META:
         if key not in meta:
             raise PlanError("load_meta", f"that of the winner {variant!r} lacks {key!r}")
     if not variant.isidentifier() and not variant.isalnum():

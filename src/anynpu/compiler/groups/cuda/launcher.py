@@ -7,10 +7,9 @@ from torch._inductor.codecache import CudaKernelParamCache
 
 from anynpu.compiler.groups.cuda.description import splits
 from anynpu.compiler.groups.cuda.variants import Variants
-from anynpu.compiler.groups.plan import Plan
+from anynpu.compiler.groups.plan import LOAD_META, Plan
 
 _MOST_REMEMBERED = 4096
-_LOAD_META = ("cubin_path", "mangled_name", "shared_mem")
 
 
 class GroupedLauncher:
@@ -19,7 +18,7 @@ class GroupedLauncher:
         active = {name: variants.get(name) for name in winners.values()}
         meta = next(iter(active.values())).inductor_meta
         saved = {name: _save(active[name]) for name in active} if meta.get("store_cubin") else {}
-        load_meta = {name: {key: saved[name][key] for key in _LOAD_META} for name in saved}
+        load_meta = {name: {key: saved[name][key] for key in LOAD_META} for name in saved}
         plan = variants.description.plan(winners, load_meta)
         self.inductor_meta = meta | {
             "kernel_name": variants.kernel_name,

@@ -16,6 +16,7 @@ from anynpu.compiler.groups.cuda.variants import Variants
 from anynpu.compiler.groups.features import buckets_of
 from anynpu.compiler.groups.plan import Plan
 from anynpu.compiler.groups.report import Outcome
+from anynpu.engines.cuda.graphs import is_engine_capturing
 
 _log = logging.getLogger(__name__)
 _benchmarker = InductorBenchmarker()
@@ -31,7 +32,7 @@ class Tuning:
         is_deterministic = config.deterministic or torch.are_deterministic_algorithms_enabled()
         # A record would make the order of a sum depend on an earlier process's timings.
         self._record = None if is_deterministic else records.read(description)
-        self._may_time = not is_deterministic and not _is_capturing()
+        self._may_time = not is_deterministic and not is_engine_capturing()
         if self._record:
             variants.start(outcome.winner for outcome in self._record.values())
             return
@@ -117,7 +118,3 @@ def _arguments(sample: Sample, memory: torch.Tensor) -> list[Any]:
             each = memory[start:used].view(getattr(torch, each[0])).fill_(1)
         arguments.append(each)
     return arguments
-
-
-def _is_capturing() -> bool:
-    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
