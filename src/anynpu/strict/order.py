@@ -1,13 +1,19 @@
-"""Which work is known to come before which, kept in the vector clocks of PyTorch's sanitizer."""
+"""Which work is known to come before which, kept in vector clocks.
 
-from typing import Any, NamedTuple
+PyTorch's stream sanitizer has such clocks, but importing it turns on CUDA's trace hooks for good.
+They slow every kernel, and turn any error that is raised under a device guard into a SystemError.
+"""
 
-from torch.cuda._sanitizer import StreamSynchronizations
+from collections import Counter, defaultdict
+from collections.abc import Hashable
+from typing import NamedTuple
 
 from anynpu.strict.views import StreamKey
 
 # Stands for every ExternalEvent at once. A replay may wait for one before it is recorded.
 _FLAGS = (-1, -1)
+# The last task of each stream that is known to be over. `|` takes the later of two.
+Clock = Counter[StreamKey]
 
 
 class Moment(NamedTuple):
@@ -28,33 +34,35 @@ def name_of(stream: StreamKey) -> str:
 
 class Order:
     def __init__(self) -> None:
-        self._clocks: Any = StreamSynchronizations()
+        self._host = Clock()
+        self._streams: defaultdict[StreamKey, Clock] = defaultdict(Clock)
+        self._events: defaultdict[Hashable, Clock] = defaultdict(Clock)
         self._tasks = 0
         self._gated: set[StreamKey] = set()
 
     def advance(self, stream: StreamKey, task: str, line: str) -> Moment:
         self._tasks += 1
-        self._clocks.update_seq_num(stream, self._tasks)
+        self._streams[stream][stream] = self._tasks
         return Moment(stream, self._tasks, task, line)
 
     def precedes(self, earlier: Moment, stream: StreamKey) -> bool:
         """Whether it is over before anything that `stream` gets from now on."""
-        return self._clocks.is_ordered_after(stream, earlier.number, earlier.stream)
+        return earlier.number <= self._streams[stream][earlier.stream] or self.is_finished(earlier)
 
     def is_finished(self, moment: Moment) -> bool:
-        return moment.number <= self._clocks.host_sync_state.get(moment.stream, 0)
+        return moment.number <= self._host[moment.stream]
 
-    def record(self, event: Any, stream: StreamKey) -> None:
-        self._clocks.record_state(event, stream)
+    def record(self, event: Hashable, stream: StreamKey) -> None:
+        self._events[event] = self._streams[stream].copy()
 
-    def wait(self, event: Any, stream: StreamKey) -> None:
-        self._clocks.stream_wait_for_event(stream, event)
+    def wait(self, event: Hashable, stream: StreamKey) -> None:
+        self._streams[stream] |= self._events[event]
 
-    def finish_event(self, event: Any) -> None:
-        self._clocks.all_streams_wait_for_event(event)
+    def finish_event(self, event: Hashable) -> None:
+        self._host |= self._events[event]
 
     def finish_stream(self, stream: StreamKey) -> None:
-        self._clocks.all_streams_wait_for_stream(stream)
+        self._host |= self._streams[stream]
 
     def record_flag(self, stream: StreamKey) -> None:
         for waiter in (_FLAGS, *self._gated):
@@ -65,5 +73,4 @@ class Order:
         self.follow(stream, _FLAGS)
 
     def follow(self, waiter: StreamKey, stream: StreamKey) -> None:
-        self.record(None, stream)
-        self.wait(None, waiter)
+        self._streams[waiter] |= self._streams[stream]
