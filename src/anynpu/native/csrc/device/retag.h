@@ -67,7 +67,8 @@ class ANYNPU_API Crossing {
   c10::SmallVector<Written, 2> written_;
 };
 
-// A tensor with the metadata of `source`, and no autograd history, on the device of `storage`.
+// A tensor with the metadata of `source`, and no autograd history, on the device of `storage`,
+// which must be npu or the engine's.
 ANYNPU_API at::Tensor alias_over(const at::Tensor& source, c10::Storage storage);
 
 // An alias of an engine tensor that a kernel may reallocate without moving the original.

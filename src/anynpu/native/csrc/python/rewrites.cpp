@@ -30,7 +30,7 @@ py::list operands_of(const Launch& launch, const Tensors& tensors, size_t first)
     if (launch.were_on_npu[first++]) {
       operands.append(Operand(tensor, launch.task.device));
     } else {
-      operands.append(tensor.defined() ? alias_over(tensor, tensor.storage()) : tensor);
+      operands.append(tensor.defined() ? tensor.variable_data() : tensor);
     }
   }
   return operands;
