@@ -4,7 +4,10 @@ namespace anynpu {
 
 Lease::Lease(const Tensors& outputs) : outputs_(outputs) {
   for (const at::Tensor& output : outputs_) {
-    auto same = [&](const Lent& lent) { return lent.owner.is_alias_of(output.storage()); };
+    // A tensor that a kernel returned twice has crossed as two storages.
+    auto same = [&storage = output.storage()](const Lent& lent) {
+      return storage.data() ? lent.owner.data() == storage.data() : lent.owner.is_alias_of(storage);
+    };
     size_t position = std::ranges::find_if(storages_, same) - storages_.begin();
     if (position == storages_.size()) storages_.push_back({output.storage()});
     storage_of_output_.push_back(position);
