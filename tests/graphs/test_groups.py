@@ -274,6 +274,19 @@ def test_an_update_with_new_results_and_temporaries():
     assert_close((y, doubled), ((b @ b).logsumexp(0), (a + 1) * 2))
 
 
+def test_an_update_of_a_kernel_that_pins_a_table():
+    graph, side, parts = npu.NPUGraph(), npu.Stream(), [filled(0, 1), filled(0, 3)]
+    sources = [filled(value) for value in range(3)]
+    with npu.graph(graph):
+        handle = grouped(lambda: torch.split_with_sizes_copy(sources[0], [1, 3], out=parts))
+    for source in sources[1:]:
+        with updating(side, handle):
+            torch.split_with_sizes_copy(source, [1, 3], out=parts)
+        npu.current_stream().wait_stream(side)
+        graph.replay()
+        assert_close(torch.cat(parts).cpu().pin_memory(), source.cpu())
+
+
 def test_a_random_group():
     out, graph, side = filled(0, 64), npu.NPUGraph(), npu.Stream()
     with npu.graph(graph):

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from anynpu import engines
+from anynpu.engines.cuda.graphs import is_engine_capturing
 from anynpu.ops.attention import layouts
 from anynpu.ops.attention.training import blockwise
 from anynpu.ops.attention.training.problem import Backward, Call, Forward, Problem
@@ -84,11 +85,15 @@ def log_sum_exp(maxima: Tensor, totals: Tensor) -> Tensor:
 
 @engine_kernel(meta=lambda lse, lengths: lse.new_empty(lse.numel()))
 def sequence_major(lse: Tensor, lengths: Sequence[int]) -> Tensor:
-    """Flattens (N, T) into one (N, length) block for each sequence, in one launch."""
+    """Flattens (N, T) into one (N, length) block for each sequence."""
     heads = lse.size(0)
     flat = lse.new_empty(lse.numel())
     lengths = [length for length in lengths if length]
-    if lengths:
-        blocks = flat.split([heads * length for length in lengths])
-        torch.split_with_sizes_copy(lse, lengths, 1, out=[b.view(heads, -1) for b in blocks])
+    if not lengths:
+        return flat
+    blocks = [each.view(heads, -1) for each in flat.split([heads * length for length in lengths])]
+    if is_engine_capturing():  # the single launch pins a table, which a capture never gives back
+        torch._foreach_copy_(blocks, lse.split(lengths, 1))
+    else:
+        torch.split_with_sizes_copy(lse, lengths, 1, out=blocks)
     return flat

@@ -1,5 +1,6 @@
 #include "engines/cuda/graphs.h"
 
+#include <ATen/core/CachingHostAllocator.h>
 #include <c10/util/ScopeExit.h>
 
 #include "engines/cuda/memory.h"
@@ -28,6 +29,25 @@ bool can_be_a_child(Handle graph) {
   OwnedGraph parent(made);
   return !runtime::add_child.attempt(&made, parent.get(), nullptr, 0, graph);
 }
+
+// Some kernels stage a table in pinned memory. Outside a private pool, PyTorch would await the copy
+// with an event of the capture, and every later pinned allocation would fail on it.
+class PinnedForCapture {
+ public:
+  explicit PinnedForCapture(c10::Stream stream) {
+    allocator_->begin_allocate_to_pool(pool(), [=](c10::Stream user) { return user == stream; });
+  }
+  ~PinnedForCapture() { allocator_->end_allocate_to_pool(pool()); }
+
+ private:
+  static c10::MempoolId_t pool() {
+    static std::atomic<uint64_t> threads = 0;
+    thread_local const c10::MempoolId_t id(UINT64_MAX, ++threads);  // none of PyTorch's
+    return id;
+  }
+
+  at::HostAllocator* const allocator_ = at::getHostAllocator(c10::kCUDA);
+};
 
 class CudaKernels final : public Kernels {
  public:
@@ -127,6 +147,7 @@ class CudaCapturer final : public KernelCapturer {
                                    const std::function<void()>& launch) override {
     pool_->divert(true);
     auto restore = c10::make_scope_exit([this] { pool_->divert(false); });
+    PinnedForCapture pinned(stream);
     runtime::begin_capture(handle_of(stream), runtime::kRelaxedCapture);
     Handle graph = nullptr;
     try {
