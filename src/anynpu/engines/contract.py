@@ -67,7 +67,10 @@ class Engine(ABC):
 
     @abstractmethod
     def fork_stream(self) -> AbstractContextManager[object]:
-        """A context in which another thread's kernels follow the current stream's work so far."""
+        """A context in which another thread's kernels follow the current stream's work so far.
+
+        They are over when it ends.
+        """
 
     @abstractmethod
     def utilization(self, index: int) -> int:

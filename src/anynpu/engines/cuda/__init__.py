@@ -1,7 +1,8 @@
 """The `cuda` engine."""
 
 import ctypes
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
 
 import torch
 
@@ -62,7 +63,7 @@ class CudaEngine(Engine):
     def fork_stream(self) -> AbstractContextManager[object]:
         fork = torch.cuda.Stream()
         fork.wait_stream(torch.cuda.current_stream())
-        return torch.cuda.stream(fork)
+        return _finishing(fork)
 
     def utilization(self, index: int) -> int:
         return torch.cuda.utilization(self.device(index))
@@ -78,3 +79,10 @@ class CudaEngine(Engine):
 
     def collect_shared_memory(self) -> None:
         torch.cuda.ipc_collect()
+
+
+@contextmanager
+def _finishing(stream: torch.cuda.Stream) -> Iterator[None]:
+    with torch.cuda.stream(stream):
+        yield
+    stream.synchronize()
