@@ -11,6 +11,8 @@ from anynpu import engines
 from anynpu.device import devices, streams
 from anynpu.native import core
 
+_Handle = tuple[Callable[..., torch.Tensor], Any]
+
 
 def register() -> None:
     wrapt.wrap_function_wrapper(reductions, "reduce_tensor", _reduce)
@@ -28,21 +30,27 @@ def rebuild_npu_tensor(
     stride: tuple[int, ...],
     offset: int,
     dtype: torch.dtype,
-    engine_handle: tuple[Callable[..., torch.Tensor], Any],
+    engine_handle: _Handle | None,
     device: int,  # seventh, as for CUDA: servers replace it with their own index
     requires_grad: bool,
 ) -> torch.Tensor:
     devices.init()
-    rebuild, arguments = engine_handle
-    memory, index = rebuild(*arguments), devices.index_of(device)
-    if memory.device != (own := engines.current().device(index)):
-        raise RuntimeError(f"A tensor was shared on {memory.device}, but npu:{index} is on {own}")
-    (retagged,) = core.Task(lambda _: [memory], index).submit([])
-    tensor = retagged.new_empty(0, dtype=dtype)
-    tensor.set_(retagged.untyped_storage(), offset, size, stride)
+    index = devices.index_of(device)
+    storage = _opened(engine_handle, index) if engine_handle else None
+    tensor = torch.empty(0, dtype=dtype, device=torch.device("npu", index))
+    tensor.set_(tensor.untyped_storage() if storage is None else storage, offset, size, stride)
     if issubclass(kind, torch.nn.Parameter):
         return torch.nn.Parameter(tensor, requires_grad)
     return tensor.requires_grad_(requires_grad)
+
+
+def _opened(handle: _Handle, index: int) -> torch.UntypedStorage:
+    rebuild, arguments = handle
+    memory = rebuild(*arguments)
+    if memory.device != (own := engines.current().device(index)):
+        raise RuntimeError(f"A tensor was shared on {memory.device}, but npu:{index} is on {own}")
+    (retagged,) = core.Task(lambda _: [memory], index).submit([])
+    return retagged.untyped_storage()
 
 
 def _reduce(original: Callable[..., Any], _: None, args: Any, kwargs: Any) -> Any:
@@ -55,7 +63,8 @@ def _reduce(original: Callable[..., Any], _: None, args: Any, kwargs: Any) -> An
     handles = []
 
     def share(inputs: list[torch.Tensor]) -> tuple[()]:
-        handles.append(original(inputs[0].share_memory_()))
+        # PyTorch would rebuild an empty CUDA tensor on the accelerator, which is npu.
+        handles.append(original(inputs[0].share_memory_()) if len(inputs[0]) else None)
         return ()
 
     index = tensor.device.index
