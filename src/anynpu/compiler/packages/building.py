@@ -9,12 +9,14 @@ from typing import Any
 
 import torch
 import wrapt
-from torch._inductor import codecache, config, cpp_builder
+from torch._inductor import codecache, config, cpp_builder, ir
 from torch._inductor.codegen.common import get_device_op_overrides, register_device_op_overrides
 from torch._inductor.constant_folding import ConstantFolder
 from torch._inductor.fx_passes import pad_mm
 from torch._inductor.fx_passes.joint_graph import UniformValueConstantFolder
+from torch._inductor.utils import normalize_name
 from torch._inductor.virtualized import V
+from torch._prims_common import is_non_overlapping_and_dense_or_false
 from torch.export.pt2_archive._package_weights import Weights
 from torch.fx import GraphModule
 
@@ -39,6 +41,7 @@ def apply() -> None:
     for folder in (ConstantFolder, UniformValueConstantFolder):
         wrapt.wrap_function_wrapper(folder, "_deduce_value", _unless_written)
     wrapt.wrap_function_wrapper(pad_mm, "should_pad", _without_guards)
+    wrapt.wrap_function_wrapper(ir.DeviceCopy, "create", _copy_weights_in_each_run)
 
 
 @contextlib.contextmanager
@@ -119,6 +122,24 @@ def _without_guards(original: Callable[..., bool], _: None, args: Any, kwargs: A
     if not (V.aot_compilation and uses_npu(match.graph.owning_module)):
         return original(*args, **kwargs)
     with matrix.fake_mode.shape_env.suppress_guards():
+        return original(*args, **kwargs)
+
+
+def _copy_weights_in_each_run(original: Callable[..., Any], _: Any, args: Any, kwargs: Any) -> Any:
+    """Inductor would copy a host constant to the GPU once and for all.
+
+    An update of a weight would miss that copy. It also loses any gaps, but is read with them.
+    """
+    graph = V.graph
+    if _under_way.get() is None:
+        return original(*args, **kwargs)
+    weights = set(map(normalize_name, [*graph.named_buffers, *graph.named_parameters]))
+    if not any(
+        name in weights or not is_non_overlapping_and_dense_or_false(graph.constants[name])
+        for name in graph.constants.keys() & args[0].get_read_names()
+    ):
+        return original(*args, **kwargs)
+    with config.patch({"aot_inductor.use_runtime_constant_folding": True}):  # which forbids it
         return original(*args, **kwargs)
 
 
