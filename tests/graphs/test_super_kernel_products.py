@@ -232,23 +232,7 @@ def test_random_vector_programs(matvec):
             raise
 
 
-def test_a_product_sends_for_the_next_ones_weights_and_no_further(matvec, monkeypatch):
-    first, second, launches = weights(32, 16), weights(8, 32), []
-    arguments = products.Matvec.arguments
-
-    def spied(self, tile, tensors):
-        monkeypatch.setattr(self, "_gpu", H100)
-        grid, given = arguments(self, tile, tensors)
-        launches.append((given[1].data_ptr(), *given[2:5]))
-        return grid, given
-
-    monkeypatch.setattr(products.Matvec, "arguments", spied)
-    check(lambda x: (x @ first.T).cumsum(1) @ second.T, randn(1, 16), options={"early_start": 1})
-    assert launches[-2:] == [(second.data_ptr(), 2048, 1024, 1024), (second.data_ptr(), 1024, 0, 0)]
-
-
 def test_the_search_for_a_tile_stays_within_the_registers():
-
     for length in (64, 576, 2048, 8192, 16384):
         for dtype in TOLERANCES:
             matrix, vector = Layout(dtype, (4096, length), (length, 1)), Layout(dtype, (1,), (1,))

@@ -53,8 +53,6 @@ def optimize(
             for launches, step in tape.pieces(chosen)
         ]
         optimizer.warn_of_failures()
-        if kernels().FUSES_PRODUCTS:
-            vectors.link(unit for piece in pieces for unit in piece.units)
         if optimizer.built or earlier or chosen.synchronizes or chosen.reorders:
             rewrite(graph, pieces, optimizer.built, chosen, tape.device)
     return Optimized(tape, chosen, optimizer.report(pieces))

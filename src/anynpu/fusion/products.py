@@ -15,8 +15,7 @@ class ProductRecipe:
     """Its tensors are the weights, `inputs`, `addends` and `out`.
 
     With no formulas, the input is (rows, K), an addend is a bias (N,), and `out` is (rows, N).
-    Otherwise there is one row, those are all vectors, and the weights are followed by the next
-    product's. See vectors.py.
+    Otherwise there is one row, and those are all vectors. See vectors.py.
     """
 
     rows: int

@@ -6,8 +6,7 @@ activation or a residual sum, is applied to each element of the result.
 """
 
 import dataclasses
-import itertools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 
 from anynpu.fusion import runs
 from anynpu.fusion.formulas import Formula, template_of
@@ -15,7 +14,7 @@ from anynpu.fusion.options import Options
 from anynpu.fusion.products import Product, ProductRecipe
 from anynpu.fusion.tape import Tape
 from anynpu.fusion.views import View
-from anynpu.fusion.work import Fused, Launch, Unit
+from anynpu.fusion.work import Fused, Launch
 
 _LONGEST = 16  # prologue or epilogue
 
@@ -41,15 +40,6 @@ def absorb(
         each.launch: _fused(each, prologues[each], absorber.epilogues[each], is_constant)
         for each in products
     }
-
-
-def link(units: Iterable[Unit]) -> None:
-    """Tells each product's kernel which weights are read next, so that it can send for them."""
-    products = [
-        each for each in units if isinstance(each, Fused) and isinstance(each.recipe, ProductRecipe)
-    ]
-    for product, following in itertools.pairwise(products):
-        product.reads[1] = following.reads[0]
 
 
 class _Absorber:
@@ -189,7 +179,7 @@ def _fused(
     weights = product.weights
     return dataclasses.replace(
         product.fused(),
-        reads=[weights, weights, *before.operands, *after.operands],
+        reads=[weights, *before.operands, *after.operands],
         writes=[out],
         members=[*prologue, product.launch, *epilogue],
         recipe=ProductRecipe(

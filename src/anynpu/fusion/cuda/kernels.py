@@ -5,24 +5,10 @@
 import triton
 import triton.language as tl
 
-# One thread asks, since the whole program would ask for the same.
-_PREFETCH = tl.constexpr("""{
-    .reg .pred first;
-    mov.u32 $0, %tid.x;
-    setp.eq.u32 first, $0, 0;
-    @first cp.async.bulk.prefetch.L2.global [$1], $2;
-}""")
-_LINE_BYTES = tl.constexpr(128)
-_MOST_BYTES_A_PROGRAM = tl.constexpr(2**17)
 
-
-@triton.jit(do_not_specialize=["own_bytes", "bytes_at_start", "bytes_at_end"])
+@triton.jit
 def matvec(
     weights,
-    next_weights,
-    own_bytes,
-    bytes_at_start,
-    bytes_at_end,
     inputs,
     addends,
     out,
@@ -39,16 +25,12 @@ def matvec(
     """A program keeps the whole input in registers, and takes turns with the others at ROWS rows.
 
     Memory must be kept busy while one kernel ends and the next computes its prologue. So it loads
-    its first rows before the input exists, and has L2 fetch `own_bytes` of its weights meanwhile.
-    It has some of `next_weights` fetched too, at its start and at its end.
+    its first rows before the input exists. Prefetching more than that into L2 is slower.
     """
     columns = tl.arange(0, WIDTH)[None, :]
     inside = columns < K
     first, step = tl.program_id(0) * ROWS, tl.num_programs(0) * ROWS
     tile = _load_rows(weights, first, columns, N, K, ROW_STRIDE, ROWS)
-    if STARTS_EARLY:
-        _prefetch(weights, own_bytes)
-        _prefetch(next_weights, bytes_at_start)
     x = tl.where(inside, BEFORE(inputs, columns, inside, STARTS_EARLY), 0.0)  # it calls `wait`
     for start in tl.range(first, N, step, num_stages=1):
         following = _load_rows(weights, start + step, columns, N, K, ROW_STRIDE, ROWS)
@@ -56,19 +38,6 @@ def matvec(
         result = AFTER(addends, rows, rows < N, tile.to(tl.float32) * x)
         tl.store(out + rows * OUT_STRIDE, result, rows < N)
         tile = following
-    if STARTS_EARLY:
-        _prefetch(next_weights, bytes_at_end)
-
-
-@triton.jit
-def _prefetch(pointer, count):
-    """The programs share out `count` bytes, a multiple of 16."""
-    share = tl.cdiv(count, tl.num_programs(0) * _LINE_BYTES) * _LINE_BYTES
-    share = tl.minimum(share, _MOST_BYTES_A_PROGRAM)
-    start = tl.program_id(0) * share
-    if start < count:
-        arguments = [pointer.to(tl.int64) + start, tl.minimum(share, count - start)]
-        tl.inline_asm_elementwise(_PREFETCH, "=&r,l,r", arguments, tl.int32, is_pure=False, pack=1)
 
 
 @triton.jit

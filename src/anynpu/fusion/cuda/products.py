@@ -38,8 +38,6 @@ def after(operands, at, inside, terms):
     {after}
 """
 _WARP = 32
-# How far ahead weights are fetched at a kernel's start and at its end, as shares of L2.
-AHEAD = (0.3, 0.12)
 # A smaller product takes as long as its launch, whatever its tile.
 _LEAST_BYTES_TO_TUNE = 2**20
 # A step of the search must gain more than the noise.
@@ -66,14 +64,13 @@ class Matvec:
         kernels.matvec[grid](*arguments, num_warps=tile.warps, launch_pdl=self._starts_early)
 
     def arguments(self, tile: Tile, tensors: list[Tensor]) -> tuple[tuple[int], tuple[object, ...]]:
-        weights, following, *vectors, out = tensors
+        weights, *vectors, out = tensors
         count, formulas = len(self.recipe.inputs), _load(self.code)
         tiles = cdiv(len(weights), tile.rows)
         # As few programs as take no more turns, so that they all finish together.
         turns = cdiv(tiles, tile.programs_per_processor * self._gpu.processors)
         return (cdiv(tiles, turns),), (
-            *(weights, following.view(torch.uint8), *self._bytes_ahead(weights, following)),
-            *(tuple(vectors[:count]), tuple(vectors[count:]), out),
+            *(weights, tuple(vectors[:count]), tuple(vectors[count:]), out),
             *(formulas.before, formulas.after, *weights.shape, weights.stride(0), out.stride(0)),
             *(self._width, tile.rows, self._starts_early),
         )
@@ -96,11 +93,8 @@ class Matvec:
 
     def scratch(self, device: torch.device) -> list[Tensor]:
         recipe = self.recipe
-        weights, *vectors = (
-            each.zeros(device)
-            for each in (recipe.weights, *recipe.inputs, *recipe.addends, recipe.out)
-        )
-        return [weights, weights, *vectors]
+        layouts = recipe.weights, *recipe.inputs, *recipe.addends, recipe.out
+        return [each.zeros(device) for each in layouts]
 
     def best_tile(self, device: torch.device) -> Tile:
         weights = self.recipe.weights
@@ -112,13 +106,13 @@ class Matvec:
 
     def timer(self, device: torch.device) -> Callable[[Tile], float]:
         """It times launches that follow each other in a graph, on weights that are not in L2."""
-        weights, _, *vectors = self.scratch(device)
+        weights, *vectors = self.scratch(device)
         copies = 4 * self._gpu.l2_cache_size // weights.nbytes
         matrices = [weights, *(self.recipe.weights.zeros(device) for _ in range(copies))]
-        turns = itertools.pairwise(itertools.cycle(matrices))
+        turns = itertools.cycle(matrices)
         torch.cuda.current_stream().synchronize()
         return lambda tile: do_bench_cudagraph(
-            lambda: self.launch(tile, [*next(turns), *vectors]), rep=3, return_mode="median"
+            lambda: self.launch(tile, [next(turns), *vectors]), rep=3, return_mode="median"
         )
 
     def _descend(self, device: torch.device) -> Tile:
@@ -131,13 +125,6 @@ class Matvec:
             if not (better := next(faster, None)):
                 return best
             best = better
-
-    def _bytes_ahead(self, weights: Tensor, following: Tensor) -> tuple[int, int, int]:
-        own, next_ = (each.nbytes if each.is_contiguous() else 0 for each in (weights, following))
-        if following.data_ptr() == weights.data_ptr():
-            next_ = 0
-        at_start, at_end = (int(share * self._gpu.l2_cache_size) // 16 * 16 for share in AHEAD)
-        return min(own, at_start), min(next_, max(at_start - own, 0)), min(next_, at_end)
 
 
 @functools.cache
