@@ -4,7 +4,6 @@ gives its blocks. A block is how much of an axis one program takes.
 Generated code holds a plan as a plain dict. docs/shape-groups.md lists its keys.
 """
 
-import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -99,7 +98,12 @@ class Plan:
         return cls(features, feature_arguments, axes, passed, grid, folds, choices, variants)
 
     def group_of(self, arguments: Sequence[Any]) -> int:
-        values = [math.prod([arguments[i] for i in places]) for places in self.feature_arguments]
+        values = []
+        for places in self.feature_arguments:
+            value = 1
+            for place in places:
+                value *= arguments[place]
+            values.append(value)
         return group_id(self.features, values)
 
     def choose(self, arguments: Sequence[Any]) -> Choice:
