@@ -178,7 +178,7 @@ def test_what_is_not_implemented_says_so(label, changes):
         (f"{GROUPED}, pairs", "group_list", [[4, 2], [-1, 6], [0, 0]], "must be from 0 to 3"),
         ("npu_scatter_nd_update", "indices", [[0], [9], [1], [2]], r"within \[9\], but one is"),
         ("scatter_update_", "indices", [0, 5, 0], r"within \[3, 7\], but one is \[1, 7\]"),
-        (LATENT, "index", [0, 1, 2, 3, 4, 12], r"within \[3, 4\]"),
+        (LATENT, "index", [0, 1, 2, 3, 4, 12], r"within \[12\], but one is \[12\]"),
     ],
 )
 def test_bad_values_on_the_device(label, name, values, message):

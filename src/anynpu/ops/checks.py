@@ -1,5 +1,6 @@
 """Argument checks that operators share."""
 
+import functools
 from collections.abc import Iterable, Sequence
 from typing import NoReturn
 
@@ -36,7 +37,7 @@ class Checks:
                 continue
             if expected is None:
                 first, expected = name, tensor.device
-                if expected.type not in ("npu", "meta"):
+                if not _is_npu_or_meta(expected):
                     self.fail(f"{first} must be on an npu device, but is on {expected}")
             elif tensor.device != expected:
                 self.fail(
@@ -95,6 +96,12 @@ class Checks:
         if not -rank <= value < rank:
             self.fail(f"{name} must be an axis of the shape {tuple(tensor.shape)}, but is {value}")
         return int(value) % rank
+
+
+@functools.cache
+def _is_npu_or_meta(device: torch.device) -> bool:
+    """`device.type` builds a string each time."""
+    return device.type in ("npu", "meta")
 
 
 def _either(choices: Iterable[object]) -> str:

@@ -1,5 +1,7 @@
 """The numbers that stand for types in operators' arguments."""
 
+from typing import cast
+
 import torch
 
 from anynpu.ops.checks import Checks
@@ -37,18 +39,18 @@ BY_NUMBER: dict[DType, torch.dtype] = {
     float8_e8m0fnu: torch.float8_e8m0fnu,
     float4_e2m1fn_x2: torch.float4_e2m1fn_x2,
 }
-_OF_THE_NEWEST_CHIP = {23, 24, hifloat8, float8_e5m2, float8_e4m3fn, float4_e2m1fn_x2}
+_OF_THE_NEWEST_CHIP = {torch.float8_e5m2, torch.float8_e4m3fn, torch.float4_e2m1fn_x2, hifloat8}
 
 
 def chosen(
-    check: Checks, name: str, number: DType | None, default: torch.dtype, *others: torch.dtype
+    check: Checks, name: str, given: DType | None, default: torch.dtype, *others: torch.dtype
 ) -> torch.dtype:
     """The dtype that the argument `name` asks for. torch.quint4x2 stands for packed int4."""
-    if number is None:
+    if given is None:
         return default
-    dtype = BY_NUMBER.get(number)
-    if dtype is None or dtype not in (default, *others):
-        if number in _OF_THE_NEWEST_CHIP:
+    dtype = BY_NUMBER.get(given, given)
+    if dtype != default and dtype not in others:
+        if dtype in _OF_THE_NEWEST_CHIP:
             check.unimplemented(f"a {name} of 8-bit or 4-bit floats")
-        check.one_of(name, dtype or number, *dict.fromkeys((default, *others)))
-    return BY_NUMBER[number]
+        check.one_of(name, dtype, default, *others)
+    return cast(torch.dtype, dtype)

@@ -11,12 +11,14 @@ from typing import Any, ParamSpec, TypeVar, cast
 import torch
 from torch._library import simple_registry
 from torch._subclasses.functional_tensor import FunctionalTensorMode
+from torch.compiler import is_dynamo_compiling
 
 from anynpu import engines
 from anynpu.device.dynamo import never_compile
 from anynpu.native import kernels
-from anynpu.ops import gradients
-from anynpu.ops.schemas import schema_of
+from anynpu.ops import gradients, shortcut
+from anynpu.ops.checks import Checks
+from anynpu.ops.schemas import required_tensors, schema_of
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
@@ -56,24 +58,42 @@ def _composite(
     function: Callable[_P, _R], has_backward: bool, overloads: dict[str, dict[str, Any]]
 ) -> Callable[_P, _R]:
     operators, name = torch.ops.npu, function.__name__
+    are_exact, required = shortcut.exactness_test(function), required_tensors(function)
 
-    def run(*args: Any, **kwargs: Any) -> Any:
-        with torch._C._DisableAutocast():
-            if has_backward or not gradients.is_recorded(*args, **kwargs):
-                return function(*args, **kwargs)
-            return gradients.call_without_backward(function, args, kwargs)
+    def run(args: Any, kwargs: Any) -> Any:
+        if torch._C._is_any_autocast_enabled():
+            with torch._C._DisableAutocast():
+                return run(args, kwargs)
+        if has_backward or not gradients.is_recorded(*args, **kwargs):
+            return function(*args, **kwargs)
+        return gradients.call_without_backward(function, args, kwargs)
+
+    def kernel(*args: Any, **kwargs: Any) -> Any:
+        for position, argument in required.items():
+            if args[position] is None:  # which PyTorch lets through as an undefined tensor
+                Checks(name).fail(f"{argument} must be a tensor, but is None")
+        return run(args, kwargs)
+
+    def call_eagerly(args: Any, kwargs: Any) -> Any:
+        check_active(name)
+        if are_exact(args, kwargs) and not shortcut.is_watched():
+            return run(args, kwargs)
+        return getattr(operators, name)(*args, **kwargs)
 
     def declare() -> None:
-        never_compile(run)
+        never_compile(kernel)
+        never_compile(call_eagerly)
         for overload, annotations in overloads.items():
             full_name = f"{name}.{overload}".removesuffix(".default")
             library = _define("npu", full_name + schema_of(function, **annotations))
-            library.impl(full_name, run, "CompositeImplicitAutograd")
+            library.impl(full_name, kernel, "CompositeImplicitAutograd")
 
     _declarations.append(declare)
 
     @functools.wraps(function)
     def call(*args: _P.args, **kwargs: _P.kwargs) -> _R:
+        if not is_dynamo_compiling():
+            return call_eagerly(args, kwargs)
         check_active(name)
         return getattr(operators, name)(*args, **kwargs)
 

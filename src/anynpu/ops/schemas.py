@@ -12,7 +12,7 @@ from typing import Annotated, Any
 import torch
 from torch import Tensor
 
-# A caller gives a torch.dtype or one of torch_npu's constants. The operator gets a number.
+# A caller gives a torch.dtype or one of torch_npu's constants. The dispatcher makes either a number.
 DType = Annotated[int | torch.dtype, "int"]
 Written = Annotated[Tensor, "Tensor(a!)"]
 AlsoWritten = Annotated[Tensor, "Tensor(b!)"]
@@ -48,6 +48,13 @@ def arguments_of(function: Callable[..., Any], **annotations: Any) -> str:
         text = "" if default is parameter.empty else f"={[] if default == () else default!r}"
         parts.append(f"{_name(annotation)} {name}{text}")
     return ", ".join(parts)
+
+
+def required_tensors(function: Callable[..., Any]) -> dict[int, str]:
+    """The names of those that may not be None, by position."""
+    parameters = enumerate(inspect.signature(function).parameters.values())
+    tensors = (Tensor, Written, AlsoWritten)
+    return {place: each.name for place, each in parameters if each.annotation in tensors}
 
 
 def _name(annotation: Any) -> str:

@@ -5,6 +5,8 @@ head, and H = N * D. A layout with no B has a batch of 1.
 """
 
 import functools
+import operator
+from collections.abc import Callable
 
 from torch import Tensor
 
@@ -17,6 +19,14 @@ def to_bsnd(tensor: Tensor, layout: str, heads: int) -> Tensor:
     return _permuted(tensor, _axes(layout), "BSND")
 
 
+def bsnd_shape(tensor: Tensor, layout: str, heads: int) -> tuple[int, ...]:
+    """That of `to_bsnd`, which takes longer."""
+    shape: tuple[int, ...] = tuple(tensor.shape)
+    if layout.endswith("H"):
+        shape = (*shape[:-1], heads, shape[-1] // heads)
+    return _in_bsnd_order(layout)(shape if "B" in layout else (1, *shape))
+
+
 def from_bsnd(tensor: Tensor, layout: str) -> Tensor:
     tensor = _permuted(tensor, "BSND", _axes(layout))
     if "B" not in layout:
@@ -27,6 +37,11 @@ def from_bsnd(tensor: Tensor, layout: str) -> Tensor:
 @functools.cache
 def _axes(layout: str) -> str:
     return ("" if "B" in layout else "B") + layout.replace("H", "ND").replace("T", "S")
+
+
+@functools.cache
+def _in_bsnd_order(layout: str) -> Callable[[tuple[int, ...]], tuple[int, ...]]:
+    return operator.itemgetter(*map(_axes(layout).index, "BSND"))
 
 
 def _permuted(tensor: Tensor, source: str, target: str) -> Tensor:

@@ -72,15 +72,18 @@ def npu_kv_rmsnorm_rope_cache(
     k_pool = _pool("k_cache", k_cache, (*leading, rope.size(3)), kv.dtype, cache_mode)
     ckv_pool = _pool("ckv_cache", ckv_cache, (*leading, latent.size(3)), kv.dtype, cache_mode)
 
-    if is_paged:
+    pools = [k_pool, ckv_pool]
+    if is_paged and all(pool.stride(0) == pool.size(1) * pool.stride(1) for pool in pools):
+        places, pools = index.unsqueeze(1), [pool.flatten(0, 1) for pool in pools]
+    elif is_paged:
         places = torch.stack([index // k_pool.size(1), index % k_pool.size(1)], 1)
     else:
         entries = torch.arange(batch, dtype=index.dtype, device=index.device)
         places = torch.stack([entries[:, None].expand(batch, length), index], 2).flatten(0, 1)
     k_rope = rotary.rotate_pairs(rope, cos, sin, True, False, False)
     c_kv, _ = norm.rms_norm(latent, gamma, 0.0, epsilon)
-    for pool, rows in ((k_pool, k_rope), (ckv_pool, c_kv)):
-        write_rows(_NAME, pool, places, rows.view(batch * length, *pool.shape[2:]))
+    for pool, rows in zip(pools, (k_rope, c_kv), strict=True):
+        write_rows(_NAME, pool, places, rows.view(batch * length, *pool.shape[places.size(1) :]))
     return k_cache, ckv_cache, k_rope, c_kv
 
 

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -77,10 +78,7 @@ def checked_shapes(check: Checks, given: Arguments) -> Call:
         )
     _check_inputs(check, query, key, value, heads, layout)
     check.shaped("sink", given.sink, (heads,))
-    before, after = (
-        torch.sym_max(torch.sym_min(each, UNBOUNDED), -UNBOUNDED)
-        for each in (given.pre_tockens, given.next_tockens)
-    )
+    before, after = _clamped(given.pre_tockens), _clamped(given.next_tockens)
     return Call(
         *(query, key, value, given.pse, None, given.sink, None, None, heads, layout, None, None),
         *(MASK, before, after, None, given.scale, given.keep_prob),
@@ -90,8 +88,7 @@ def checked_shapes(check: Checks, given: Arguments) -> Call:
 def checked(check: Checks, given: Arguments) -> Call:
     """The call, with no dropout yet. As on a card, lengths count only in the layout TND."""
     call = checked_shapes(check, given)
-    query, key, _ = call.inputs()
-    sequences, queries, keys = query.size(0), query.size(1), key.size(1)
+    sequences, queries, keys = call.sizes()
     if call.layout == "TND":
         query_lengths, key_lengths = _packed_lengths(check, given, queries, keys)
         call = call._replace(query_lengths=query_lengths, key_lengths=key_lengths)
@@ -124,10 +121,15 @@ def checked(check: Checks, given: Arguments) -> Call:
 
 def count_scores(call: Call) -> int:
     if call.query_lengths is None or call.key_lengths is None:
-        query, key, _ = call.inputs()
-        return query.size(0) * call.heads * query.size(1) * key.size(1)
+        return call.heads * math.prod(call.sizes())
     pairs = zip(call.query_lengths, call.key_lengths, strict=True)
     return call.heads * sum(queries * keys for queries, keys in pairs)
+
+
+def _clamped(reach: int) -> int:
+    if isinstance(reach, torch.SymInt):
+        return torch.sym_max(torch.sym_min(reach, UNBOUNDED), -UNBOUNDED)
+    return max(min(reach, UNBOUNDED), -UNBOUNDED)
 
 
 def _check_inputs(
@@ -155,14 +157,14 @@ def _check_inputs(
         key_heads = key.size(2) // head_size
         require(value.size(2) % key_heads == 0, "the value's H must be whole heads")
 
-    q = layouts.to_bsnd(query, layout, heads)
-    k, v = (layouts.to_bsnd(tensor, layout, key_heads) for tensor in (key, value))
-    require(q.size(2) == heads, "the query must have head_num heads")
-    require(q.size(0) == k.size(0), "query and key must have the same batch size")
-    require(k.shape[:3] == v.shape[:3], "key and value may differ only in the size of a head")
-    require(k.size(2) > 0 and heads % k.size(2) == 0, "the key's heads must divide head_num")
-    require(q.size(3) == k.size(3), "query and key must have heads of one size")
-    require(v.size(3) <= q.size(3), "the value's heads must be no larger than the query's")
+    q = layouts.bsnd_shape(query, layout, heads)
+    k, v = layouts.bsnd_shape(key, layout, key_heads), layouts.bsnd_shape(value, layout, key_heads)
+    require(q[2] == heads, "the query must have head_num heads")
+    require(q[0] == k[0], "query and key must have the same batch size")
+    require(k[:3] == v[:3], "key and value may differ only in the size of a head")
+    require(k[2] > 0 and heads % k[2] == 0, "the key's heads must divide head_num")
+    require(q[3] == k[3], "query and key must have heads of one size")
+    require(v[3] <= q[3], "the value's heads must be no larger than the query's")
 
 
 def _packed_lengths(

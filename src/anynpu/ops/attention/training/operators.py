@@ -25,11 +25,12 @@ def _fused_kernels() -> Any:
 
 def empty_results(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
     call = Call(*arguments)
-    query, _, value = call.inputs()
-    batch, queries, heads, _ = query.shape
-    last = value.size(3) * (heads if call.layout.endswith("H") else 1)
-    maxima = query.new_empty(batch, heads, queries, dtype=torch.float32)
-    return query.new_empty(*call.query.shape[:-1], last), maxima, torch.empty_like(maxima)
+    (batch, queries, _), query = call.sizes(), call.query
+    last = call.value.size(-1)
+    if call.layout.endswith("H"):  # each head of the value serves this many of the query
+        last *= query.size(-1) // call.key.size(-1)
+    maxima = query.new_empty(batch, call.heads, queries, dtype=torch.float32)
+    return query.new_empty(*query.shape[:-1], last), maxima, torch.empty_like(maxima)
 
 
 def run_forward(call: Call) -> tuple[Tensor, Tensor, Tensor]:

@@ -39,6 +39,11 @@ class Call(NamedTuple):
     scale: float
     keep_prob: float
 
+    def sizes(self) -> tuple[int, int, int]:
+        """B, Sq and Skv. If the sequences are packed, B is 1."""
+        batch, queries, _, _ = layouts.bsnd_shape(self.query, self.layout, self.heads)
+        return batch, queries, layouts.bsnd_shape(self.key, self.layout, 1)[1]
+
     def inputs(self) -> list[Tensor]:
         """Query, key and value as BSND."""
         query = layouts.to_bsnd(self.query, self.layout, self.heads)
