@@ -191,6 +191,7 @@ case("npu_quantize", "int32", coarse(4, 2), torch.tensor([2.0**-31, 0.25]), None
 case(
     "npu_quantize", "times", floats(3, 5, 4), positive(4, scale=50), floats(4), torch.int8, 1, False
 )
+case("npu_quantize", "one scale", floats(3, 5, 37), positive(1, scale=0.01), int8s(1), torch.qint8)
 case("npu_quantize", "int4", floats(3, 16), positive(3, scale=4), None, torch_npu.int4, -2, False)
 case("npu_convert_weight_to_int4pack", "", ints(-8, 8, 5, 24))
 case("npu_trans_quant_param", "", floats(6).float())
@@ -364,6 +365,7 @@ case(
 EXPERTS = ints(0, 6, 9, 3)
 case("npu_moe_token_permute", "", floats(9, 21), EXPERTS)
 case("npu_moe_token_permute", "cut", floats(9, 5), EXPERTS[:, 0].long(), -2)
+case("npu_moe_token_permute", "far apart", floats(9, 5), (EXPERTS.long() - 3) * 2**61)
 case("npu_moe_token_unpermute", "", floats(27, 21), shuffled(27), positive(9, 3).double())
 case("npu_moe_token_unpermute", "cut, repeated", floats(9, 5), ints(0, 12, 20), positive(2, 10))
 case("npu_moe_token_unpermute", "no probs", floats(6, 5), shuffled(6))
@@ -394,6 +396,7 @@ case(
 case("npu_moe_init_routing", "", floats(9, 5), shuffled(27).view(9, 3), EXPERTS, 99)
 case("npu_moe_init_routing", "few", floats(9, 5), shuffled(27).view(9, 3), EXPERTS, 4)
 case("npu_moe_compute_expert_tokens", "", EXPERTS.flatten().sort().values, 8)
+case("npu_moe_compute_expert_tokens", "many", ints(-2, 12, 999).sort().values.long(), 9)
 case(
     "npu_moe_finalize_routing",
     "",

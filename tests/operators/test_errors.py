@@ -176,6 +176,7 @@ def test_what_is_not_implemented_says_so(label, changes):
         (GROUPED, "group_list", [19, 19, 20, 2**40], "at most 40 in all"),
         (f"{GROUPED}, depth", "group_list", [5, -9, 99], "no group a negative size"),
         (f"{GROUPED}, pairs", "group_list", [[4, 2], [-1, 6], [0, 0]], "must be from 0 to 3"),
+        ("npu_moe_init_routing", "row_idx", [[0, 1, 27]] * 9, "row_idx must be below .* has 27"),
         ("npu_scatter_nd_update", "indices", [[0], [9], [1], [2]], r"within \[9\], but one is"),
         ("scatter_update_", "indices", [0, 5, 0], r"within \[3, 7\], but one is \[1, 7\]"),
         (LATENT, "index", [0, 1, 2, 3, 4, 12], r"within \[12\], but one is \[12\]"),

@@ -14,7 +14,7 @@ from .cases import CASES, DIFFERENTIABLE, over
 from .interpreted import MODULES, interpret, needs_interpreter  # noqa: F401
 from .test_results import check, check_gradients, with_gaps
 
-WITH_NO_KERNEL = ("geglu", "quantize", "int4pack", "trans_", "expert_tokens", "top_p", "format")
+WITH_NO_KERNEL = ("geglu", "int4pack", "trans_", "top_p", "format")
 
 
 class Replacing(TorchDispatchMode):
@@ -35,11 +35,14 @@ def by_definition(op, args):
 def as_on_cuda(op, args):
     if op._opname == "rms_norm_backward":  # it is PyTorch's, which has none for the CPU
         return op(*args)
-    (kernel,) = {
+    kernels = {
         found
         for module in MODULES
         if (found := getattr(module, op._opname, None)) and found.__module__ == module.__name__
     }
+    if not kernels:
+        return by_definition(op, args)
+    (kernel,) = kernels
     results = kernel(*tree_map_only(torch.Tensor, core.engine_alias, args))
     if results is NotImplemented:
         return by_definition(op, args)

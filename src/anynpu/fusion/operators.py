@@ -32,6 +32,7 @@ DEFINED = frozenset(
         "add_rms_norm",
         "clipped_swiglu",
         "fast_gelu",
+        "quantize_columns",
         "rms_norm",
         "rotate_pairs",
         "swiglu",

@@ -127,7 +127,7 @@ def engine_kernel(
 def fused_kernel(
     *,
     meta: Callable[..., Any],
-    cuda: str,
+    cuda: str = "",
     cpu: Callable[..., Any] | None = None,
     fuses_on_cuda: bool = True,
 ) -> Callable[[Callable[_P, _R]], Callable[_P, _R]]:
@@ -135,6 +135,7 @@ def fused_kernel(
 
     Eager code on cpu runs `cpu`, or else C++ in native/kernels/operators/. The CUDA kernel never
     gets an empty first argument, and may return NotImplemented. The definition does those cases.
+    With no module for `cuda`, that engine has no such operator, and calls the definition instead.
     """
 
     def decorate(definition: Callable[_P, _R]) -> Callable[_P, _R]:
@@ -146,6 +147,8 @@ def fused_kernel(
 
         def declare() -> None:
             on_cuda = engines.current().name == "cuda"
+            if on_cuda and not cuda:
+                return
             _define_kernel(name, schema_of(definition), run_on_cuda if on_cuda else cpu, meta)
             if fuses_on_cuda or not on_cuda:
                 definitions[getattr(torch.ops.anynpu, name).default] = definition
@@ -281,7 +284,8 @@ def _kernel_caller(function: Callable[_P, _R], is_native: bool) -> Callable[_P, 
     def operator() -> Callable[_P, _R]:
         if is_native and engines.current().name == "cpu":
             kernels.load()
-        return getattr(torch.ops.anynpu, function.__name__).default
+        declared = getattr(torch.ops.anynpu, function.__name__, None)
+        return function if declared is None else declared.default
 
     @functools.wraps(function)
     def call(*args: _P.args, **kwargs: _P.kwargs) -> _R:

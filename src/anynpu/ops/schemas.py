@@ -12,7 +12,7 @@ from typing import Annotated, Any
 import torch
 from torch import Tensor
 
-# A caller gives a torch.dtype or one of torch_npu's constants. The dispatcher makes either a number.
+# A caller gives a torch.dtype or one of torch_npu's constants. The dispatcher passes a number.
 DType = Annotated[int | torch.dtype, "int"]
 Written = Annotated[Tensor, "Tensor(a!)"]
 AlsoWritten = Annotated[Tensor, "Tensor(b!)"]

@@ -3,4 +3,5 @@
 gating.py      chooses the experts
 permute.py     sorts tokens by expert and back, differentiably
 routing.py     the same for inference, with ranges, capacities and quantisation
+sorting.py     the sort under both
 """

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from anynpu.ops.checks import FLOATS, INDICES, Checks
+from anynpu.ops.experts.sorting import sort_choices
 from anynpu.ops.gradients import is_recorded
 from anynpu.ops.registry import fused_kernel, public_operator
 
@@ -28,14 +29,14 @@ def npu_moe_token_permute(
     check.ranked("tokens", tokens, 2)
     check.typed("indices", indices, *INDICES)
     check.ranked("indices", indices, 1, 2)
-    choices = indices.size(1) if indices.dim() == 2 else 1
-    check.shaped("indices", indices, (tokens.size(0), choices), tokens.shape[:1])
+    check.shaped("indices", indices, (tokens.size(0), *indices.shape[1:]))
 
-    order = indices.flatten().argsort(stable=True)
-    places = inverse(order)
-    sources = (order[:num_out_tokens] if num_out_tokens else order) // choices
+    experts = indices if indices.dim() == 2 else indices.unsqueeze(1)
+    _, _, sources, places = sort_choices(experts, None, None)
+    if num_out_tokens:
+        sources = sources[:num_out_tokens]
     if is_recorded(tokens):
-        return _Spread.apply(tokens, sources, places.view(tokens.size(0), choices)), places
+        return _Spread.apply(tokens, sources, places.view(experts.shape)), places
     return tokens.index_select(0, sources), places
 
 
@@ -66,12 +67,6 @@ def npu_moe_token_unpermute(
     if is_recorded(permuted_tokens, probs):
         return _Combine.apply(permuted_tokens, places, probs)
     return combine_rows(permuted_tokens, places, probs, False)
-
-
-def inverse(order: Tensor) -> Tensor:
-    """Of a permutation, as int32."""
-    positions = torch.arange(order.size(0), dtype=torch.int32, device=order.device)
-    return torch.empty_like(positions).scatter_(0, order, positions)
 
 
 def empty_sums(rows: Tensor, places: Tensor, _: Any, widens: bool) -> Tensor:

@@ -7,12 +7,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from anynpu.ops import dtypes
-from anynpu.ops.cache.scatter import write_rows
 from anynpu.ops.checks import FLOATS, INDICES, Checks
 from anynpu.ops.experts.permute import combine_rows
+from anynpu.ops.experts.sorting import count_up_to, sort_choices, sort_named_choices
 from anynpu.ops.matmul.products import COUNTS, PAIRS, TOTALS
-from anynpu.ops.quantization import integers
 from anynpu.ops.quantization.dynamic import quantize_rows
+from anynpu.ops.quantization.static import quantize_columns
 from anynpu.ops.registry import forward_only_operator
 from anynpu.ops.schemas import DType
 
@@ -44,15 +44,10 @@ def npu_moe_init_routing(
     check.shaped("row_idx", row_idx, expert_idx.shape)
     if active_num < 0:
         check.fail(f"active_num must not be negative, but is {active_num}")
-    tokens, choices = expert_idx.shape
 
-    experts, order = expert_idx.flatten().sort(stable=True)
-    names = row_idx.flatten().gather(0, order)
-    positions = torch.arange(tokens * choices, dtype=torch.int32, device=x.device)
-    places = torch.full_like(positions, -1)
-    write_rows("npu_moe_init_routing", places, names.unsqueeze(1), positions)
-    sources = names[: torch.sym_min(active_num, tokens) * choices] % tokens
-    return x.index_select(0, sources), places, experts.int()
+    experts, sources, places = sort_named_choices(expert_idx, row_idx)
+    sources = sources[: active_num * expert_idx.size(1)]
+    return x.index_select(0, sources), places, experts
 
 
 @forward_only_operator
@@ -63,8 +58,7 @@ def npu_moe_compute_expert_tokens(sorted_expert_for_source_row: Tensor, num_expe
     check.typed("sorted_expert_for_source_row", ids, *INDICES)
     check.ranked("sorted_expert_for_source_row", ids, 1)
     check.between("num_expert", num_expert, 1, _MOST_EXPERTS)
-    experts = torch.arange(num_expert, dtype=ids.dtype, device=ids.device)
-    return torch.searchsorted(ids.contiguous(), experts, right=True, out_int32=True)
+    return count_up_to(ids, 0, num_expert, torch.int32)
 
 
 @forward_only_operator
@@ -169,30 +163,26 @@ def npu_moe_init_routing_v2(
     quantization = (quant_mode, scale, offset)
     _check_quantization(check, x, high - low, *quantization)
 
-    ids, choices = expert_idx.flatten(), expert_idx.size(1)
-    # Those outside the range go last.
-    experts, order = torch.where(ids >= low, ids, high).clamp_(max=high).sort(stable=True)
-    is_routed, counts = experts < high, order.new_empty(0)
+    experts, order, tokens, places = sort_choices(expert_idx, low, high)
     if expert_tokens_num_flag:
         counts = _count(experts, low, high, expert_tokens_num_type, expert_num)
+    else:
+        counts = order.new_empty(0)
     if drop_pad_mode:
         shape = (expert_num, expert_capacity)
-        places, picked, is_filled = _within_capacity(experts, order, is_routed, *shape)
-        if not ids.size(0):  # there is no token for the empty rows to start from
-            x, order, experts = x.new_zeros(1, x.size(1)), picked[:1], picked[:1] + low
-            quantization, choices = (quant_mode, None if quant_mode < 0 else scale, offset), 1
-        rows, scales = _expand(x, order[picked] // choices, experts[picked], low, *quantization)
+        places, picked, is_filled = _within_capacity(experts, order, experts < high, *shape)
+        if not expert_idx.numel():  # there is no token for the empty rows to start from
+            x, tokens, experts = x.new_zeros(1, x.size(1)), picked[:1], picked[:1] + low
+            quantization = (quant_mode, None if quant_mode == _UNCHANGED else scale, offset)
+        rows, scales = _expand(x, tokens[picked], experts[picked], low, *quantization)
         rows.masked_fill_(~is_filled.unsqueeze(1), 0)
         return rows.unflatten(0, shape), places, counts, scales.where(is_filled, 0)
 
-    if row_idx_type == 0:
-        positions = torch.arange(ids.size(0), dtype=torch.int32, device=x.device)
-        places = torch.empty_like(positions).scatter_(0, order, positions.where(is_routed, -1))
-    else:
-        places = order.where(is_routed, -1).int()
+    if row_idx_type == 1:
+        places = order.int().masked_fill_(experts == high, -1)
     if active_num > 0:
-        order, experts = order[:active_num], experts[:active_num]
-    rows, scales = _expand(x, order // choices, experts, low, *quantization)
+        tokens, experts = tokens[:active_num], experts[:active_num]
+    rows, scales = _expand(x, tokens, experts, low, *quantization)
     return rows, places, counts, scales
 
 
@@ -230,8 +220,7 @@ def _check_quantization(
 
 def _starts(experts: Tensor, low: int, high: int) -> Tensor:
     """Where each expert from `low` to `high`, inclusive, begins among the sorted ones."""
-    wanted = torch.arange(low, high + 1, dtype=experts.dtype, device=experts.device)
-    return torch.searchsorted(experts, wanted)
+    return count_up_to(experts, low - 1, high, torch.int64)
 
 
 def _count(experts: Tensor, low: int, high: int, kind: int, expert_num: int) -> Tensor:
@@ -275,11 +264,7 @@ def _expand(
     if mode == _DYNAMIC:
         x, scale = quantize_rows(x, None if scale is None else scale[0], None, 127.0)
     elif mode == _STATIC and scale is not None:
-        numbers = x * scale.float()
-        x, scale = (
-            integers.rounded_(numbers if offset is None else numbers + offset, torch.int8),
-            None,
-        )
+        x, scale = quantize_columns(x, scale, offset, False), None
     if scale is None:
         return x.index_select(0, tokens), x.new_zeros(tokens.shape, dtype=torch.float32)
     return x.index_select(0, tokens), scale.index_select(0, tokens).float()

@@ -1,13 +1,14 @@
 """Matrix products, whole or in groups whose sizes are on the device."""
 
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from anynpu.native import kernels
 from anynpu.ops.activation import FAST_GELU_SLOPE
 from anynpu.ops.checks import Checks
 from anynpu.ops.matmul.weights import ready, unpacked_shape
@@ -23,6 +24,12 @@ ACTIVATIONS: dict[int, Callable[[Tensor], Tensor]] = {
     GELU: lambda x: F.gelu(x, approximate="tanh"),
     FAST_GELU: lambda x: x * (FAST_GELU_SLOPE * x.float()).sigmoid_(),
     SILU: F.silu,
+}
+# Each of those but ReLU is x * sigmoid(x * (a + b * x**2)).
+SIGMOID_TERMS = {
+    GELU: (1.5957691216057308, 0.07135481627260025),
+    FAST_GELU: (FAST_GELU_SLOPE, 0.0),
+    SILU: (1.0, 0.0),
 }
 
 _check = Checks("npu_grouped_matmul")
@@ -44,7 +51,7 @@ def product(
     (M,), and the other vectors are (N,). The scales are float32. An int32 result has none.
     """
     if x.dtype == torch.int8:
-        result = torch._int_mm(_dense(x), _dense(weight)) if x.numel() else _zeros(x, weight)
+        result = _sums(x, weight)
     elif bias is not None and bias.dtype == x.dtype:
         result, bias = torch.addmm(bias, x, weight), None
     else:
@@ -71,16 +78,45 @@ def _dense(matrix: Tensor) -> Tensor:
     return matrix.clone(memory_format=torch.contiguous_format)
 
 
-def _zeros(x: Tensor, weight: Tensor) -> Tensor:
-    return x.new_zeros(x.size(0), weight.size(1), dtype=torch.int32)
+def _sums(x: Tensor, weight: Tensor) -> Tensor:
+    if not x.numel():
+        return x.new_zeros(x.size(0), weight.size(1), dtype=torch.int32)
+    return torch._int_mm(_dense(x), _dense(weight))
+
+
+def _write_product(
+    out: Tensor,
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    scale: Tensor | None,
+    row_scale: Tensor | None,
+    offset: Tensor | None,
+    activation: int,
+) -> Tensor:
+    """`product` on the cpu engine, into a dense matrix."""
+    if scale is not None:
+        kernels.load()
+        terms = (activation == RELU, *SIGMOID_TERMS.get(activation, (0.0, 0.0)))
+        finish = torch.ops.anynpu.finish_product.default
+        finish(out, _sums(x, weight), bias, scale, row_scale, offset, *terms)
+    elif x.dtype == out.dtype and bias is None and not activation:
+        torch.mm(x, weight, out=out)
+    else:
+        out.copy_(product(x, weight, bias, None, None, None, activation, out.dtype))
+    return out
 
 
 def empty_product(x: Tensor, weight: Tensor, *others: Any) -> Tensor:
     return x.new_empty(x.size(0), unpacked_shape(weight, x.size(1))[-1], dtype=others[-1])
 
 
+def _integer_product_on_cpu(x: Tensor, weight: Tensor, *finish: Any) -> Tensor:
+    return _write_product(empty_product(x, weight, *finish), x, weight, *finish[:-1])
+
+
 # cuBLAS refuses many shapes and layouts of int8, and Inductor could not fuse into it anyway.
-@fused_kernel(meta=empty_product, cpu=product, cuda="products", fuses_on_cuda=False)
+@fused_kernel(meta=empty_product, cpu=_integer_product_on_cpu, cuda="products", fuses_on_cuda=False)
 def integer_product(
     x: Tensor,
     weight: Tensor,
@@ -112,18 +148,26 @@ def product_by_rows(
     Rows past the last group are 0. The weights may be any that `ready` takes, so that only those of
     groups that have rows are unpacked and dequantised.
     """
-    out, end = empty_product(x, weights, dtype), 0
-    is_bare = x.dtype == weights.dtype == dtype != torch.int8 and bias is None and not activation
-    for group, start, end in _spans(groups, kind, len(weights), len(x)):
-        if is_bare:
-            torch.mm(x[start:end], weights[group], out=out[start:end])
-            continue
-        shift, factors, shifts = (None if t is None else t[group] for t in (bias, scale, offset))
-        rows, weight, factors, shifts = ready(x[start:end], weights[group], factors, shifts)
-        own = None if row_scale is None else row_scale[start:end]
-        out[start:end] = product(rows, weight, shift, factors, own, shifts, activation, dtype)
-    out[end:] = 0
+    out = empty_product(x, weights, dtype)
+    spans = list(_spans(groups, kind, len(weights), len(x)))
+    sizes = [end - start for _, start, end in spans]
+    sizes.append(len(x) - sum(sizes))
+    # All the views first, since each costs many times more once a product has emptied the caches.
+    by_rows = [_split(each, sizes) for each in (out, x, row_scale)]
+    by_group = [_pick(each, [span[0] for span in spans]) for each in (weights, bias, scale, offset)]
+    for part, rows, own, weight, shift, factors, shifts in zip(*by_rows, *by_group, strict=False):
+        rows, weight, factors, shifts = ready(rows, weight, factors, shifts)
+        _write_product(part, rows, weight, shift, factors, own, shifts, activation)
+    by_rows[0][-1].zero_()
     return out
+
+
+def _split(tensor: Tensor | None, sizes: list[int]) -> Sequence[Any]:
+    return [None] * len(sizes) if tensor is None else tensor.split_with_sizes(sizes)
+
+
+def _pick(tensor: Tensor | None, groups: list[int]) -> Sequence[Any]:
+    return [None if tensor is None else tensor[group] for group in groups]
 
 
 def empty_products(x: Tensor, weight: Tensor, groups: Tensor, _: int) -> Tensor:

@@ -6,7 +6,7 @@ from torch import Tensor
 from anynpu.ops import dtypes
 from anynpu.ops.checks import FLOATS, Checks
 from anynpu.ops.quantization import integers
-from anynpu.ops.registry import forward_only_operator
+from anynpu.ops.registry import forward_only_operator, fused_kernel
 from anynpu.ops.schemas import DType
 
 _STORED_AS = {torch.qint8: torch.int8, torch.quint8: torch.uint8, torch.qint32: torch.int32}
@@ -35,17 +35,43 @@ def npu_quantize(
         integers.check_packable(check, "self", self)
     axis = check.axis("axis", axis if div_mode or axis == -2 else -1, self)
 
-    def along_axis(name: str, tensor: Tensor) -> Tensor:
-        size, after = self.size(axis), (1,) * (self.dim() - 1 - axis)
-        check.shaped(name, tensor, (size,), (1,), (), (*(1,) * axis, size, *after))
-        return tensor.reshape(tensor.numel(), *after).float()
+    size, after = self.size(axis), (1,) * (self.dim() - 1 - axis)
+    shapes = ((size,), (1,), (), (*(1,) * axis, size, *after))
+    check.shaped("scales", scales, *shapes)
+    check.shaped("zero_points", zero_points, *shapes)
 
-    factors = along_axis("scales", scales)
-    shifts = None if zero_points is None else along_axis("zero_points", zero_points)
-    numbers = self / factors if div_mode else self * factors
-    if shifts is not None:
-        numbers += shifts
-    return integers.rounded_(numbers, _STORED_AS.get(asked, asked))
+    stored = _STORED_AS.get(asked, asked)
+    if stored == torch.int8 and (not after or _are_scalars(scales, zero_points)):
+        return quantize_columns(self, scales, zero_points, div_mode)
+    return _quantized(self, scales, zero_points, div_mode, after, stored)
+
+
+def _are_scalars(*tensors: Tensor | None) -> bool:
+    return all(each is None or each.numel() == 1 for each in tensors)
+
+
+def _quantized(
+    x: Tensor,
+    scales: Tensor,
+    zero_points: Tensor | None,
+    divides: bool,
+    after: tuple[int, ...],
+    dtype: torch.dtype,
+) -> Tensor:
+    """`after` has a 1 for each axis after that of the scales."""
+    factors = scales.reshape(scales.numel(), *after).float()
+    numbers = x / factors if divides else x * factors
+    if zero_points is not None:
+        numbers += zero_points.reshape(zero_points.numel(), *after)
+    return integers.rounded_(numbers, dtype).contiguous()
+
+
+@fused_kernel(meta=lambda x, *_: x.new_empty(x.shape, dtype=torch.int8))
+def quantize_columns(
+    x: Tensor, scales: Tensor, zero_points: Tensor | None, divides: bool
+) -> Tensor:
+    """To int8. Each table has one number, or one for each column."""
+    return _quantized(x, scales, zero_points, divides, (), torch.int8)
 
 
 @forward_only_operator

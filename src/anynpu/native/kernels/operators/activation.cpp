@@ -8,11 +8,6 @@ namespace {
 
 constexpr float kFastGeluSlope = 1.702f;
 
-Floats sigmoid(Floats x) {
-  Floats small = exp(x < 0 ? x : -x);
-  return (x < 0 ? small : splat(1)) / (1 + small);
-}
-
 // The derivative of x * sigmoid(x), given that sigmoid.
 Floats slope(Floats x, Floats gate) {
   return gate * (1 + x * (1 - gate));

@@ -1,22 +1,8 @@
-// See ops/quantization/dynamic.py.
+// See ops/quantization/.
 #include "operators/rows.h"
 
 namespace anynpu::operators {
 namespace {
-
-void write_rounded(int8_t* target, Floats numbers, int64_t count) {
-  using Bytes = int8_t __attribute__((vector_size(kLanes)));
-  using Halves = int16_t __attribute__((vector_size(2 * kLanes)));
-  // Adding this leaves the nearest integer in the low bits.
-  constexpr float kRounder = 0x1.8p23f;
-  numbers = numbers > 127 ? splat(127) : numbers < -128 ? splat(-128) : numbers;
-  Integers words = Integers(numbers + kRounder);
-  // Only AVX-512 narrows in one instruction. Elsewhere, GCC does better in two steps.
-  Bytes bytes = kLanes == 16
-                    ? __builtin_convertvector(words, Bytes)
-                    : __builtin_convertvector(__builtin_convertvector(words, Halves), Bytes);
-  std::memcpy(target, &bytes, count);
-}
 
 std::tuple<Tensor, Tensor> quantize_rows(const Tensor& x, const OptionalTensor& smooth,
                                          const OptionalTensor& groups, double largest) {
@@ -33,8 +19,8 @@ std::tuple<Tensor, Tensor> quantize_rows(const Tensor& x, const OptionalTensor& 
   with_float_type(x, [&]<class T>(T*) {
     for_rows(rows.count, width, [=, source = rows.reader<T>()](int64_t row) {
       const float* table = owners ? tables + owners[row] * width : tables;
-      auto smoothed = [&](int64_t i, auto count) {
-        Floats numbers = read(source(row) + i, count);
+      auto smoothed = [table, first = source(row)](int64_t i, auto count) {
+        Floats numbers = read(first + i, count);
         return table ? numbers * read(table + i, count) : numbers;
       };
       // As integers, magnitudes keep their order and a NaN is the largest.
@@ -45,18 +31,40 @@ std::tuple<Tensor, Tensor> quantize_rows(const Tensor& x, const OptionalTensor& 
       });
       float found = scales[row] = fold(most, higher)[0] / float(largest);
       float divisor = found == 0 ? 1 : found;
-      for_vectors(width, [&](int64_t i, auto count) {
-        write_rounded(target + row * width + i, smoothed(i, count) / divisor, count);
+      for_vectors(width, [=, result = target + row * width](int64_t i, auto count) {
+        write(result + i, smoothed(i, count) / divisor, count);
       });
     });
   });
   return {out, scale};
 }
 
+Tensor quantize_columns(const Tensor& x, const Tensor& scales, const OptionalTensor& zero_points,
+                        bool divides) {
+  Tensor out = x.new_empty(x.sizes(), at::kChar);
+  int8_t* target = out.mutable_data_ptr<int8_t>();
+  int64_t width = x.size(-1);
+  Rows rows(x, width);
+  Columns factors(scales, width), shifts(zero_points, width);
+  with_float_type(x, [&]<class T>(T*) {
+    for_rows(rows.count, width, [&, source = rows.reader<T>()](int64_t row) {
+      const T* numbers = source(row);
+      const float *factor = factors.data, *shift = shifts.data;
+      for_vectors(width, [=, result = target + row * width](int64_t i, auto count) {
+        Floats each = read(numbers + i, count), scale = read(factor + i, count);
+        each = divides ? each / scale : each * scale;
+        write(result + i, shift ? each + read(shift + i, count) : each, count);
+      });
+    });
+  });
+  return out;
+}
+
 }  // namespace
 
 TORCH_LIBRARY_IMPL(anynpu, CPU, library) {
   library.impl("quantize_rows", &quantize_rows);
+  library.impl("quantize_columns", &quantize_columns);
 }
 
 }  // namespace anynpu::operators

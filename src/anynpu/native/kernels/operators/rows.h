@@ -15,6 +15,29 @@ using OptionalTensor = std::optional<Tensor>;
 using Integers = int32_t __attribute__((vector_size(4 * kLanes)));
 using Whole = std::integral_constant<int64_t, kLanes>;
 
+using anynpu::store;
+
+// To the nearest, with ties to even, and saturating.
+inline void store(int8_t* target, Floats numbers) {
+  using Bytes = int8_t __attribute__((vector_size(kLanes)));
+  using Halves = int16_t __attribute__((vector_size(2 * kLanes)));
+  // Adding this leaves the nearest integer in the low bits.
+  constexpr float kRounder = 0x1.8p23f;
+  numbers = numbers > 127 ? splat(127) : numbers;
+  numbers = numbers < -128 ? splat(-128) : numbers;
+  Integers words = Integers(numbers + kRounder);
+  // Only AVX-512 narrows in one instruction. Elsewhere, GCC does better in two steps.
+  Bytes bytes = kLanes == 16
+                    ? __builtin_convertvector(words, Bytes)
+                    : __builtin_convertvector(__builtin_convertvector(words, Halves), Bytes);
+  std::memcpy(target, &bytes, sizeof bytes);
+}
+
+inline Floats sigmoid(Floats x) {
+  Floats small = exp(x < 0 ? x : -x);
+  return (x < 0 ? small : splat(1)) / (1 + small);
+}
+
 // Calls `function` with a null pointer to the tensor's element type.
 inline void with_float_type(const Tensor& tensor, auto function) {
   if (tensor.scalar_type() == at::kBFloat16) return function(static_cast<c10::BFloat16*>(nullptr));
@@ -122,5 +145,19 @@ class Rows {
 inline Tensor dense_floats(const Tensor& tensor) {
   return tensor.to(at::kFloat).contiguous();
 }
+
+// A float for each of `width` columns, from a tensor that has as many or one. Null for no tensor.
+class Columns {
+  Tensor dense_;
+
+ public:
+  Columns(const OptionalTensor& table, int64_t width)
+      : dense_(!table                    ? Tensor()
+               : table->numel() == width ? dense_floats(*table)
+                                         : dense_floats(table->reshape(1).expand(width))),
+        data(table ? dense_.const_data_ptr<float>() : nullptr) {}
+
+  const float* const data;
+};
 
 }  // namespace anynpu::operators
