@@ -159,6 +159,18 @@ def test_numbers_are_arguments_without_constant_codegen():
     assert first["Code"] == second["Code"]
 
 
+def test_a_run_reads_a_tensor_before_it_overwrites_it():
+    def step(a, b, c):
+        swapped = a.clone()
+        a.copy_(b)
+        b.copy_(swapped)
+        c.t().mul_(1)
+        c.copy_(c.flip(1))
+        return a.clone()
+
+    assert len(super_kernels(check(step, *(randn(4, 4) for _ in "abc")))) == 1
+
+
 def test_tensors_may_be_unaligned_or_strided():
     check(lambda x: x[1:].view(7, 9)[:, ::2].mul_(x[:1].clone()).softmax(1), randn(64))
 

@@ -12,6 +12,29 @@ import torch
 
 from anynpu.fusion.recipes import Recipe
 
+aten = torch.ops.aten
+
+
+def _compute_before_writing(graph: torch.fx.Graph) -> None:
+    """Gives each write to an argument a value of its own, which is made before the first write.
+
+    Inductor removes clones and takes views for their sources. So it would read an argument that it
+    has overwritten, as in a swap. These clones come too late to be removed, and are fused away.
+    """
+    writes = graph.find_nodes(op="call_function", target=aten.copy_.default)
+    end = graph.output_node()
+    for write in writes:
+        value = write.args[1]
+        # These are done in place, if they are written as they are.
+        if "scatter" not in str(value.target) and "index_put" not in str(value.target):
+            with graph.inserting_before(end):
+                clone = graph.call_function(aten.clone.default, (value,))
+            clone.meta["val"] = value.meta["val"].clone()
+            write.update_arg(1, clone)
+    for write in writes:
+        end.prepend(write)
+
+
 _SETTINGS = {
     # Half-precision results are rounded as in eager code, where Inductor can.
     "emulate_precision_casts": True,
@@ -21,7 +44,10 @@ _SETTINGS = {
     "joint_graph_constant_folding": False,  # it takes x * 0 for 0, even if x is infinite
     "size_asserts": False,
     "fx_graph_cache": False,
+    "post_grad_custom_post_pass": _compute_before_writing,
     # Whatever the program has chosen for its own compiled code:
+    "use_post_grad_passes": True,
+    "cpu_backend": "cpp",
     "cpp_wrapper": False,
     "freezing": False,
     "graph_partition": False,
