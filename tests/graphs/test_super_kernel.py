@@ -114,6 +114,11 @@ def _through_views(x):
     return y.view(2, 4, 8).permute(2, 0, 1) + x[0, 0]
 
 
+def _part_then_whole(x):
+    part = x.view(-1)[:12].mul_(2)
+    return part.view(4, 3).sin(), x.fill_(1)
+
+
 def _resized(x):
     out = x.new_empty(0)
     torch.add(x, 1, out=out)
@@ -125,6 +130,7 @@ def _resized(x):
     [
         (_in_parts, "[neg copy_ copy_ mul]"),
         (_through_views, "[sin mul_ add_ add]"),
+        (_part_then_whole, "[mul_ sin] fill_"),
         (_resized, "add copy_ [exp neg]"),
         (lambda x: x.neg().exp().view(torch.int32).add(1).neg(), "[neg exp] [add neg]"),
         (lambda x: x.neg().exp().flatten().unfold(0, 4, 1).sin().cos(), "[neg exp] [sin cos]"),

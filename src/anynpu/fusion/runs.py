@@ -11,7 +11,7 @@ from anynpu.fusion.formulas import FLOATS
 from anynpu.fusion.options import Options
 from anynpu.fusion.recipes import Call, Constant, Number, Part, Recipe
 from anynpu.fusion.tape import Tape
-from anynpu.fusion.views import Path, View
+from anynpu.fusion.views import Layout, View
 from anynpu.fusion.work import Fused, Launch, Unit
 
 # Inductor's time grows faster than a graph does.
@@ -29,31 +29,29 @@ class _Run:
 
     members: list[Launch] = field(default_factory=list)
     frames: list[View] = field(default_factory=list)
-    others: list[View] = field(default_factory=list)  # which are only read
+    views: list[View] = field(default_factory=list)  # all that its members read and write
 
     def add(self, launch: Launch, tape: Tape) -> str | None:
         """Returns why it cannot, if it cannot."""
         if len(self.members) == _MOST_MEMBERS:
             return f"a run has at most {_MOST_MEMBERS} members"
-        frames, others = self.frames, self.others
+        frames = self.frames
         # Kernels are tuned on zeros, from which a computed index might be out of range.
         if any(frame.overlaps(index) for index in operators.indices_of(launch) for frame in frames):
             return "its indices are computed in the run"
-        for view in launch.reads:
-            if not any(map(view.overlaps, frames)):
-                others = others if view in others else [*others, view]
-            elif not any(frame.path_to(view) for frame in frames):
-                return _TANGLED
+        own = launch.reads + launch.writes
         for view in launch.writes:
             if any(frame.path_to(view) for frame in frames):
                 continue
             frame = _frame_for(view, launch, tape)
-            if not all(frame.path_to(each) for each in frames + others if frame.overlaps(each)):
+            if not _reaches(frame, frames + self.views):
                 return _TANGLED
             frames = [*(each for each in frames if not frame.overlaps(each)), frame]
-            others = [each for each in others if not frame.overlaps(each)]
+        if not all(_reaches(frame, own) for frame in frames):
+            return _TANGLED
         self.members.append(launch)
-        self.frames, self.others = frames, others
+        self.frames = frames
+        self.views += own
         return None
 
     def fused(self, tape: Tape, options: Options, ending: str) -> Fused:
@@ -64,13 +62,14 @@ class _Run:
             if frame.transient and members.issuperset(tape.users[frame.transient])
         ]
         written = [frame for frame in self.frames if frame not in local]
-        views = self.others + written + local
+        read = [
+            view for view in dict.fromkeys(self.views) if not any(map(view.overlaps, self.frames))
+        ]
+        views = read + written + local
         numbers: list[float] = []
 
         def part(view: View) -> Part:
-            if view in self.others:
-                return Part(views.index(view), Path())
-            frame = next(filter(view.overlaps, self.frames))
+            frame = next(filter(view.overlaps, self.frames), view)
             path = frame.path_to(view)
             assert path
             return Part(views.index(frame), path)
@@ -78,20 +77,12 @@ class _Run:
         calls = [
             _call(each, part, None if options.bakes_constants else numbers) for each in self.members
         ]
-        layouts = [view.layout for view in views]
-        arguments = len(views) - len(local)
         return Fused(
             stream=self.members[0].stream,
-            reads=self.others,
+            reads=read,
             writes=written,
             members=self.members,
-            recipe=Recipe(
-                tuple(layouts[: len(self.others)]),
-                tuple(layouts[len(self.others) : arguments]),
-                tuple(layouts[arguments:]),
-                len(numbers),
-                tuple(calls),
-            ),
+            recipe=Recipe(_layouts(read), _layouts(written), _layouts(local), len(numbers), tuple(calls)),
             ending=ending,
             numbers=numbers,
         )
@@ -160,6 +151,14 @@ def _may_move(unit: Unit, options: Options) -> bool:
     return not unit.is_opaque and (
         options.passes_transfers if unit.is_transfer else options.reorders
     )
+
+
+def _reaches(frame: View, views: list[View]) -> bool:
+    return all(frame.path_to(view) for view in views if frame.overlaps(view))
+
+
+def _layouts(views: list[View]) -> tuple[Layout, ...]:
+    return tuple(view.layout for view in views)
 
 
 def _frame_for(view: View, launch: Launch, tape: Tape) -> View:
