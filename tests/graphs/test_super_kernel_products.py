@@ -73,6 +73,7 @@ def test_products_of_few_rows(dtype):
         lambda x, w: x @ w,
         lambda x, w: torch.addmm(x, x, w.T, alpha=2),
         lambda x, w: torch.addmm(x[0, :1], x, w.T),
+        lambda x, w: torch.addmm(w[0, :4].view(4, 1), w[:4], x.T),
         lambda x, w: x.double() @ w.double().T,
     ],
 )

@@ -71,7 +71,7 @@ def product_of(launch: Launch) -> Product | None:
     if len({each.dtype for each in [out, *launch.reads]}) > 1 or weights.strides[1] != 1:
         return None
     if bias:
-        is_row = bias.sizes[-1:] == weights.sizes[:1]
+        is_row = bias.sizes[-1:] == weights.sizes[:1] == (bias.numel,)
         bias = bias.as_vector() if is_row else None
         if not bias or bias.strides != (1,):
             return None
