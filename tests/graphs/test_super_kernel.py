@@ -144,6 +144,34 @@ def test_views_and_writes_keep_their_meaning(function, expected):
     assert expected in (None, outline(graph))
 
 
+@pytest.mark.parametrize(
+    ("function", "reason"),
+    [
+        (lambda x: x.div(0.1, rounding_mode="floor"), "round the quotient"),  # 1 // 0.1 is 9
+        (lambda x: x.t().argmax(), "another order"),
+        (lambda x: x.expm1(), "kernel of its own"),
+        (lambda x: torch.cat([x.view(torch.uint8)] * 2), "bytes"),
+        (lambda x: torch.stack(x.view(-1).unbind()), "more than 16 inputs"),
+    ],
+)
+def test_what_inductor_would_get_wrong_stays(function, reason):
+    *_, last = tasks(check(lambda x: function(x.sin().neg()), randn(8, 8)))
+    assert reason in last["args"]["Not Fused Because"]
+
+
+def test_integers_are_promoted_as_they_were_at_the_capture(uncompiled):
+    x = torch.arange(1000, 1008, device="npu")
+    (first, _), (second, _) = (capture(lambda: (x.neg() > -1.5, x * 0.5)) for _ in range(2))
+    optimize(first)
+    torch.set_default_dtype(torch.bfloat16)
+    try:
+        optimize(second)
+    finally:
+        torch.set_default_dtype(torch.float32)
+    assert (outline(first), outline(second)) == ("[neg gt mul]", "[neg gt] mul")
+    assert [each.default_dtype for each in uncompiled] == [torch.float32, torch.bfloat16]
+
+
 def test_a_path_reaches_the_elements_of_its_view():
     rng, memory, found = random.Random(0), torch.arange(2 * 6 * 8.0), 0
 

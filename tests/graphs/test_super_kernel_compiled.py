@@ -18,7 +18,7 @@ from torch_npu import npu
 
 aten = torch.ops.aten
 UNARY = """
-    abs acos asin atan ceil clone cos cosh elu erf erfc exp exp2 expm1 floor gelu hardsigmoid
+    abs acos asin atan ceil clone cos cosh elu erf erfc exp exp2 floor gelu hardsigmoid
     hardswish hardtanh isinf isnan leaky_relu log log10 log1p log2 mish nan_to_num neg reciprocal
     relu round rsqrt sigmoid silu sin sinh softplus sqrt tan tanh trunc tril triu
 """
@@ -50,7 +50,7 @@ def every_operator(x, y, mask, whole):
             x.amax(0),
             x.amin(1),
             x.argmax(1),
-            x.argmin(),
+            x[:1].argmin(),
             mask.all(1),
             mask.any(),
         ),

@@ -6,10 +6,11 @@ from torch.utils._pytree import tree_leaves
 from anynpu.fusion.views import View
 from anynpu.fusion.work import Launch
 
+# Not `expm1`, which Inductor's C++ computes as exp(x) - 1.
 POINTWISE = frozenset(
     """
     abs acos add addcdiv addcmul asin atan atan2 bitwise_and bitwise_not bitwise_or bitwise_xor ceil
-    clamp clamp_max clamp_min clone copy cos cosh div elu eq erf erfc exp exp2 expm1 fill floor ge
+    clamp clamp_max clamp_min clone copy cos cosh div elu eq erf erfc exp exp2 fill floor ge
     gelu gelu_backward gt hardsigmoid hardswish hardtanh isinf isnan le leaky_relu lerp log log10
     log1p log2 logical_and logical_not logical_or logical_xor lt masked_fill maximum minimum mish
     mul nan_to_num native_dropout_backward ne neg pow reciprocal relu round rsqrt rsub sigmoid
@@ -42,6 +43,8 @@ _UNINDEXED = POINTWISE | REDUCING | MOVING | DEFINED
 # Not `scatter`, for which Inductor would copy the whole tensor.
 INDEXING = frozenset({"embedding", "gather", "index", "index_copy", "index_put", "index_select"})
 
+# Each element of a fused concatenation tries all of the inputs.
+_MOST_INPUTS = 16
 _META = torch.device("meta")
 _DTYPES = frozenset(
     {torch.float64, torch.float32, torch.float16, torch.bfloat16}
@@ -81,12 +84,29 @@ def why_not_compiled(launch: Launch, takes_indices: bool) -> str | None:
         return "it has an empty tensor"
     if any(view.repeats_elements() for view in launch.writes):
         return "it writes to an expanded tensor"
-    if kind in ("div", "pow") and not launch.writes[0].dtype.is_floating_point:
-        return "compiled code could not report a bad divisor or exponent"
+    if len(launch.reads) > _MOST_INPUTS:
+        return f"it has more than {_MOST_INPUTS} inputs"
+    return _why_different(launch)
+
+
+def _why_different(launch: Launch) -> str | None:
+    """The calls for which Inductor's code would not do what the engine's kernel does."""
+    kind, arguments, dtype = launch.kind, launch.arguments, launch.writes[0].dtype
+    if arguments.get("rounding_mode"):
+        return "compiled code could round the quotient otherwise"
+    if kind in ("argmax", "argmin") and arguments["dim"] is None and not launch.reads[0].as_vector():
+        return "compiled code could number the elements in another order"
+    if kind in ("cat", "stack") and dtype in (torch.int8, torch.uint8):
+        return "Inductor does not concatenate bytes"
+    dtypes = {each.dtype for each in tree_leaves(arguments) if isinstance(each, View | torch.Tensor)}
     # The dtype of `out` may be the one in which these compute.
-    is_out = kind not in POINTWISE and launch.out_names
-    if is_out and len({view.dtype for view in launch.reads + launch.writes}) > 1:
+    if kind not in POINTWISE and launch.out_names and len(dtypes) > 1:
         return "its `out` has another dtype"
+    if kind == "pow" and not dtype.is_floating_point:
+        return "compiled code could not report a bad exponent"
+    is_promoted = dtype.is_floating_point and not any(each.is_floating_point for each in dtypes)
+    if kind in POINTWISE and is_promoted and dtype != torch.get_default_dtype():
+        return "the default dtype has changed since the capture"
     return None
 
 

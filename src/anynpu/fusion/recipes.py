@@ -1,7 +1,7 @@
 """A run as a function of its tensors, with no address in it. A model's layers have equal ones."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -49,6 +49,8 @@ class Recipe:
     locals: tuple[Layout, ...]
     numbers: int
     calls: tuple[Call, ...]
+    # Integers are promoted to it.
+    default_dtype: torch.dtype = field(default_factory=torch.get_default_dtype)
 
     @property
     def arguments(self) -> list[Layout]:

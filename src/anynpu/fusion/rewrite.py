@@ -130,8 +130,8 @@ class _Writer:
         ):
             if not isinstance(view, View):
                 continue
-            placed = result.shape, result.stride(), result.storage_offset()
-            if placed == (view.sizes, view.strides, view.offset):
+            placed = result.dtype, result.shape, result.stride(), result.storage_offset()
+            if placed == (view.dtype, view.sizes, view.strides, view.offset):
                 self._memory.setdefault(view.transient, result)
             if (target := self._tensor(view)).data_ptr() != result.data_ptr():
                 target.copy_(result)
