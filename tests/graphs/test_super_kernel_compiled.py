@@ -153,9 +153,12 @@ def test_the_code_is_cached_on_disk_and_replays_need_no_python(monkeypatch, tmp_
 
 def test_numbers_are_arguments_without_constant_codegen():
     def step(x):
-        return [(x * number).add(number).tanh().cumsum(0) for number in (0.5, 1.5)]
+        # Half precision holds neither number.
+        return [(x * number).mul_(1 / number).tanh().cumsum(0) for number in (1e5, 2e5)]
 
-    first, second = super_kernels(check(step, randn(8), options={"constant_codegen": 0}))
+    x = randn(8, dtype=torch.float16) / 100
+    graph = check(step, x, options={"constant_codegen": 0}, rtol=0, atol=1e-3)
+    first, second = super_kernels(graph)
     assert first["Code"] == second["Code"]
 
 

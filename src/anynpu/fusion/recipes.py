@@ -29,6 +29,8 @@ class Number:
     """An element of the last argument."""
 
     position: int
+    # With none, it would be rounded to the dtype of a half-precision tensor.
+    dimensions: int
 
 
 @dataclass(frozen=True)
@@ -76,8 +78,8 @@ class Recipe:
                     return path.follow(tensors[tensor])
                 case Constant(number, dtype):
                     return torch.full((), number, dtype=dtype, device=device)
-                case Number(position):
-                    return arguments[-1][position]
+                case Number(position, dimensions):
+                    return arguments[-1][position].view([1] * dimensions)
             return value
 
         for call in self.calls:

@@ -187,7 +187,7 @@ def _call(launch: Launch, part: Callable[[View], Part], numbers: list[float] | N
     is_single = dtype in FLOATS and [each.dtype for each in launch.reads] == [dtype]
     if numbers is not None and is_arithmetic and is_single:
         numbers.append(arguments["other"])
-        arguments["other"] = Number(len(numbers) - 1)
+        arguments["other"] = Number(len(numbers) - 1, len(launch.writes[0].sizes))
     assert launch.op
     # The overload that was captured may no longer fit the arguments.
     is_changed = launch.out_names or isinstance(arguments.get("other"), Number)
