@@ -1,5 +1,7 @@
 """Runs that Inductor compiles. Each takes seconds, so few tests cover much."""
 
+import functools
+import os
 import sys
 from pathlib import Path
 
@@ -172,6 +174,19 @@ def test_a_run_reads_a_tensor_before_it_overwrites_it():
         return a.clone()
 
     assert len(super_kernels(check(step, *(randn(4, 4) for _ in "abc")))) == 1
+
+
+@pytest.mark.only_on("cpu", reason="only its kernels use the host's threads")
+def test_the_number_of_threads_may_grow_after_optimising(request, monkeypatch):
+    request.addfinalizer(functools.partial(torch.set_num_threads, torch.get_num_threads()))
+    x = torch.ones(2**20, device="npu")
+    graph, total = capture(lambda: x.neg().sum())
+    monkeypatch.setattr(os, "cpu_count", lambda: 2)  # Inductor treats that many as a default
+    torch.set_num_threads(2)
+    optimize(graph)
+    torch.set_num_threads(6)
+    graph.replay()
+    assert total.item() == -(2**20)
 
 
 def test_tensors_may_be_unaligned_or_strided():

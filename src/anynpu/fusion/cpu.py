@@ -42,8 +42,10 @@ def build_product(recipe: ProductRecipe, index: int, early: bool) -> Kernel:
 def build_run(recipe: Recipe, index: int, early: bool) -> Kernel:
     device = engines.current().device(index)
     machine = engines.current().describe(index).name, torch.backends.cpu.get_cpu_capability()
-    key = recipe, machine, torch.get_num_threads()
-    code = cache.stored(key, ".py", lambda: inductor.write(recipe, device, {}))
+    # Otherwise it may use as many as are set at a replay, with room for only these in a reduction.
+    settings = {"cpp.threads": torch.get_num_threads()}
+    key = recipe, machine, settings
+    code = cache.stored(key, ".py", lambda: inductor.write(recipe, device, settings))
     calls = _Calls(inductor.load(code), [layout.empty(device) for layout in recipe.arguments])
     functions, sizes, written = calls.functions, calls.temporary_bytes, recipe.written
 
