@@ -5,7 +5,7 @@ import random
 import pytest
 import torch
 import torch.nn.functional as F
-from fused import check, outline, randn, super_kernels
+from fused import capture, check, outline, randn, super_kernels
 
 import anynpu
 import torch_npu
@@ -205,6 +205,20 @@ def test_what_a_product_must_not_take_in(matvec, function, expected):
     assert (
         outline(check(function, randn(1, 16), weights(16, 16), **within(torch.float32))) == expected
     )
+
+
+def test_products_that_fail_to_build_each_repeat_what_they_took_in(matvec, monkeypatch):
+    def step():
+        row = x.cumsum(1).exp()
+        return (row @ matrix.T).cumsum(1).sum(), row @ matrix.T
+
+    x, matrix = randn(1, 16), weights(16, 16)
+    graph, results = capture(step)
+    monkeypatch.setattr(contract.kernels(), "build_product", None)
+    with pytest.warns(UserWarning, match="3 launches stay"):
+        graph.super_kernel_optimize()
+    graph.replay()
+    torch.testing.assert_close(results, step())
 
 
 def test_random_vector_programs(matvec):

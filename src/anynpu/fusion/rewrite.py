@@ -1,7 +1,7 @@
 """Captures a graph again, with super kernels in place of their members."""
 
 import contextlib
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
@@ -66,12 +66,10 @@ class _Writer:
             for unit in built
             if unit.numbers
         }
-        self._last_users = {
-            transient: unit
-            for piece in pieces
-            for unit in piece.units
-            for transient in _transients(unit)
-        }
+        # A launch may occur twice, if two products that took it in could not be built.
+        self._uses_left = Counter(
+            transient for piece in pieces for unit in piece.units for transient in unit.transients
+        )
         self._memory: dict[int, Tensor] = {}
         self._lanes: defaultdict[int, set[int]] = defaultdict(set)
 
@@ -94,9 +92,10 @@ class _Writer:
                 self._issue(capture, unit, stream)
             if position in events:
                 events[position].record(stream)
-            for transient in _transients(unit):
+            self._uses_left.subtract(unit.transients)
+            for transient in unit.transients:
                 self._lanes[transient].add(placement.lane)
-                if self._last_users[transient] is unit and transient in self._memory:
+                if not self._uses_left[transient] and transient in self._memory:
                     if len(self._lanes[transient]) > 1:
                         kept_until_lanes_meet.append(self._memory[transient])
                     del self._memory[transient]
@@ -151,7 +150,3 @@ class _Writer:
             size = view.operand.storage[1]
             self._memory[view.transient] = torch.empty(size, dtype=torch.uint8, device=self._device)
         return view.operand.tensor(self._memory.get(view.transient))
-
-
-def _transients(unit: Unit) -> set[int]:
-    return {view.transient for view in unit.reads + unit.writes} - {0}

@@ -35,7 +35,7 @@ class Tape:
             ]
             self._steps += launches or [step]
             for launch in launches:
-                for transient in {view.transient for view in launch.reads + launch.writes} - {0}:
+                for transient in launch.transients:
                     self.users[transient].append(launch)
 
     def pieces(self, options: Options) -> Iterator[tuple[list[Launch], "core.Step | None"]]:

@@ -24,6 +24,10 @@ class Work:
     is_opaque: bool = False
     is_transfer: bool = False  # to or from the host
 
+    @property
+    def transients(self) -> set[int]:
+        return {view.transient for view in self.reads + self.writes} - {0}
+
     def conflicts_with(self, other: "Work") -> bool:
         """Whether the two must keep their order."""
         return (
