@@ -464,3 +464,11 @@ def test_lanes_order_every_conflict_and_overlap_the_rest(by_dependence):
             conflicts = {each for each in range(position) if unit.conflicts_with(units[each])}
             assert conflicts <= earlier[-1]
         assert any(len(each) < position for position, each in enumerate(earlier))
+
+
+@pytest.mark.parametrize("by_dependence", [False, True])
+def test_no_lane_writes_a_part_of_a_tensor_before_it_is_allocated(by_dependence):
+    halves = [View(1, start, torch.uint8, (4,), (1,), None) for start in (0, 4)]
+    units = [Work(stream=stream, reads=[], writes=[half]) for stream, half in enumerate(halves)]
+    first, second = lanes.place(units, 4, by_dependence)
+    assert second.lane == first.lane or second.after == (0,)

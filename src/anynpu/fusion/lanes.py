@@ -23,8 +23,11 @@ def place(units: Sequence[Unit], lanes: int, by_dependence: bool) -> list[Placem
     queues: list[list[int]] = [[] for _ in range(lanes)]
     # For each kernel, the last of each lane that is known to be over once it is.
     known: list[list[int]] = []
+    first_users: dict[int, int] = {}
     for position, unit in enumerate(units):
-        needed = [_last_conflict(unit, queue, units) for queue in queues]
+        # Until its first user starts, a transient's memory may still be in use by an earlier one.
+        allocators = {first_users.setdefault(each, position) for each in unit.transients}
+        needed = [_last_needed(unit, allocators, queue, units) for queue in queues]
         if by_dependence:
             # Best a lane whose last kernel it needs anyway, or else the one longest at rest.
             ends = [queue[-1] if queue else -1 for queue in queues]
@@ -45,9 +48,9 @@ def place(units: Sequence[Unit], lanes: int, by_dependence: bool) -> list[Placem
     return placements
 
 
-def _last_conflict(unit: Unit, queue: list[int], units: Sequence[Unit]) -> int:
+def _last_needed(unit: Unit, allocators: set[int], queue: list[int], units: Sequence[Unit]) -> int:
     """A kernel that far back is taken to conflict, which bounds the search and costs nothing."""
     for distance, position in enumerate(reversed(queue)):
-        if distance == _HORIZON or unit.conflicts_with(units[position]):
+        if distance == _HORIZON or position in allocators or unit.conflicts_with(units[position]):
             return position
     return -1
