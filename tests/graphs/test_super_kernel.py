@@ -10,7 +10,7 @@ from fused import capture, check, optimize, outline, randn, super_kernels, tasks
 
 import torch_npu
 from anynpu import strict
-from anynpu.fusion import contract, lanes
+from anynpu.fusion import cache, contract, lanes
 from anynpu.fusion.views import View
 from anynpu.fusion.work import Work
 from torch_npu import npu
@@ -413,6 +413,19 @@ def test_an_interrupted_optimise_leaves_the_graph_as_it_was(monkeypatch, stage):
     graph.replay()
     torch.testing.assert_close(result, x.cumsum(0).sin().cos())
     check(lambda x: x.exp().neg(), x)
+
+
+def test_the_cache_tells_damage_and_inductors_settings(monkeypatch, tmp_path):
+    def text(made):
+        return cache.stored("key", ".py", lambda: made).read_text()
+
+    monkeypatch.setenv("ANYNPU_CACHE_DIR", str(tmp_path))
+    assert text("first()\nsecond()") == text("unused") == "first()\nsecond()"
+    (file,) = tmp_path.rglob("*.py")
+    file.write_text("first()\n")
+    assert text("again") == text("unused") == "again"
+    with torch._inductor.config.patch({"cpp.simdlen": 256}):
+        assert text("narrower") == "narrower"
 
 
 def test_another_thread_may_replay_meanwhile():

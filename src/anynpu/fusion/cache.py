@@ -12,17 +12,25 @@ from anynpu import settings
 
 
 def stored(key: object, suffix: str, make: Callable[[], str]) -> Path:
-    """The file for the repr of `key`. It appears by a rename, so it is never half written."""
-    digest = hashlib.sha256(f"{_version()} {key!r}".encode()).hexdigest()
-    file = settings.cache_dir() / "super-kernels" / f"{digest[:32]}{suffix}"
-    if not file.exists():
-        text = make()
-        file.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=file.parent) as folder:
-            draft = Path(folder, file.name)
-            draft.write_text(text)
-            draft.replace(file)
-    return file
+    """The file for the repr of `key`. Its name is its digest, so a damaged one is made again."""
+    from torch._inductor import config
+
+    whole_key = _version(), config.save_config_portable(), key
+    folder = settings.cache_dir() / "super-kernels" / _digest(repr(whole_key).encode())
+    for file in sorted(folder.glob(f"*{suffix}")):
+        if file.stem == _digest(file.read_bytes()):
+            return file
+    content = make().encode()
+    file = folder / f"{_digest(content)}{suffix}"
+    folder.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=folder) as drafts:
+        draft = Path(drafts, file.name)
+        draft.write_bytes(content)
+        return draft.replace(file)
+
+
+def _digest(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()[:32]
 
 
 @functools.cache

@@ -121,7 +121,8 @@ def gather(
                 continue
             done.append(unit)
         elif run.members and _may_move(unit, options):
-            is_free = not any(map(unit.conflicts_with, [*run.members, *postponed]))
+            # Most often it needs the latest.
+            is_free = not any(map(unit.conflicts_with, reversed(run.members + postponed)))
             (done if is_free else postponed).append(unit)
         else:
             close(f"{unit.members[0].entry.name} follows, and {obstacle}")
