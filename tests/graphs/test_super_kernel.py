@@ -10,7 +10,7 @@ from fused import capture, check, optimize, outline, randn, super_kernels, tasks
 
 import torch_npu
 from anynpu import strict
-from anynpu.fusion import cache, contract, lanes
+from anynpu.fusion import cache, contract, lanes, optimizer
 from anynpu.fusion.views import View
 from anynpu.fusion.work import Work
 from torch_npu import npu
@@ -413,6 +413,21 @@ def test_an_interrupted_optimise_leaves_the_graph_as_it_was(monkeypatch, stage):
     graph.replay()
     torch.testing.assert_close(result, x.cumsum(0).sin().cos())
     check(lambda x: x.exp().neg(), x)
+
+
+def test_an_optimise_that_is_interrupted_at_its_very_end_can_be_repeated(monkeypatch):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    x = randn(8)
+    graph, result = capture(lambda: x.sin().cos().cumsum(0).exp().neg())
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(optimizer._Optimizer, "report", interrupt)
+        graph.super_kernel_optimize()
+    optimize(graph)
+    graph.replay()
+    assert outline(graph) == "[sin cos] cumsum [exp neg]"
+    torch.testing.assert_close(result, -x.sin().cos().cumsum(0).exp())
 
 
 def test_the_cache_tells_damage_and_inductors_settings(monkeypatch, tmp_path):

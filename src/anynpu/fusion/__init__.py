@@ -17,7 +17,7 @@ def register() -> None:
     capture.install_optimizer(_optimize)
 
 
-def _optimize(*arguments: Any) -> Any:
+def _optimize(*arguments: Any) -> None:
     from anynpu.fusion import optimizer  # most programs never need it
 
-    return optimizer.optimize(*arguments)
+    optimizer.optimize(*arguments)

@@ -3,7 +3,6 @@
 import threading
 import warnings
 from collections.abc import Iterator
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -16,6 +15,7 @@ from anynpu.fusion.rewrite import Piece, rewrite
 from anynpu.fusion.tape import Tape
 from anynpu.fusion.work import Fused, Launch, Unit
 from anynpu.graphs import trace
+from anynpu.graphs.capture import FusionState
 from anynpu.native import core
 
 _CALL = "super_kernel_optimize"
@@ -25,45 +25,40 @@ _lock = threading.Lock()
 _kernels: dict[tuple[Any, ...], Kernel] = {}
 
 
-@dataclass(frozen=True)
-class Optimized:
-    """What a graph keeps."""
-
-    tape: Tape
-    options: Options
-    report: trace.FusionReport
-
-
 def optimize(
-    graph: "core.Graph", earlier: Optimized | None, optimize_options: Any, debug_options: Any
-) -> Optimized:
+    graph: "core.Graph", state: FusionState, optimize_options: Any, debug_options: Any
+) -> None:
     options.check(optimize_options, debug_options)
     if not graph.is_captured():
         raise RuntimeError(f"Called NPUGraph::{_CALL} without a preceding successful capture.")
     if core.is_capturing() or core.in_task():
         raise RuntimeError(f"{_CALL} is not permitted in a capture, or in code that a replay runs.")
     chosen = options.read(optimize_options, debug_options)
-    if earlier and earlier.options == chosen and not earlier.report.has_failures:
-        return earlier
     with _lock, torch.inference_mode(False), torch.no_grad(), torch._C._DisableAutocast():
-        tape = earlier.tape if earlier else Tape(graph)
+        if state.options == chosen:
+            return
+        is_first = state.tape is None
+        tape = state.tape or Tape(graph)
         optimizer = _Optimizer(tape, chosen)
         pieces = [
             Piece(list(optimizer.build(optimizer.plan(launches, step))), step)
             for launches, step in tape.pieces(chosen)
         ]
         optimizer.warn_of_failures()
-        if optimizer.built or earlier or chosen.synchronizes or chosen.reorders:
+        # Only the captured schedule can be read, so the tape must outlast any interrupt from here.
+        state.tape, state.options = tape, None
+        if optimizer.built or not is_first or chosen.synchronizes or chosen.reorders:
             rewrite(graph, pieces, optimizer.built, chosen, tape.device)
-    return Optimized(tape, chosen, optimizer.report(pieces))
+        state.report = optimizer.report(pieces)
+        state.options = None if optimizer.failed else chosen
 
 
 class _Optimizer:
     def __init__(self, tape: Tape, chosen: Options) -> None:
         self.built: dict[Fused, Kernel] = {}
+        self.failed: set[Launch] = set()
         self._tape, self._options = tape, chosen
         self._failures: dict[str, tuple[Fused, str]] = {}
-        self._failed: set[Launch] = set()
 
     def plan(self, launches: list[Launch], step: "core.Step | None") -> list[Unit]:
         candidates = [each for each in launches if not self._why_excluded(each)]
@@ -90,7 +85,7 @@ class _Optimizer:
                 if kernel := self._kernel(unit):
                     self.built[unit] = kernel
                 else:
-                    self._failed.update(unit.members)
+                    self.failed.update(unit.members)
                     yield from unit.members
                     continue
             yield unit
@@ -99,13 +94,13 @@ class _Optimizer:
         if self._failures:
             unit, error = next(iter(self._failures.values()))
             warnings.warn(
-                f"{_CALL}: {len(self._failed)} launches stay as they were captured, because their "
-                f"kernels could not be built. The first was {unit}: {error}",
+                f"{_CALL}: {len(self.failed)} launches stay as they were captured, because their "
+                f"kernels could not be built. The first began with {unit.members[0]}: {error}",
                 stacklevel=5,
             )
 
     def report(self, pieces: list[Piece]) -> trace.FusionReport:
-        report = trace.FusionReport(has_failures=bool(self._failures))
+        report = trace.FusionReport()
         for unit in (unit for piece in pieces for unit in piece.units):
             if isinstance(unit, Fused):
                 entries = [member.captured.entry for member in unit.members]
@@ -113,7 +108,7 @@ class _Optimizer:
                     trace.SuperKernel(entries, unit.ending, self.built[unit].code)
                 )
             else:
-                failure = "its kernel could not be built" if unit in self._failed else None
+                failure = "its kernel could not be built" if unit in self.failed else None
                 reason = failure or self._obstacle(unit) or "no neighbour can be fused with it"
                 report.left_alone[unit.captured.entry] = reason
         return report

@@ -7,6 +7,7 @@ import os
 import re
 import warnings
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from typing import Any, ClassVar, NoReturn
 
 import torch
@@ -21,12 +22,24 @@ from anynpu.native import core
 
 Pool = tuple[int, int]
 
+
+@dataclass
+class FusionState:
+    """What the super kernel keeps with a graph."""
+
+    tape: Any = None  # the graph as it was captured
+    options: Any = None  # with which there is nothing left to do
+    report: trace.FusionReport = field(default_factory=trace.FusionReport)
+
+
+# It also takes the two dictionaries of options.
+Optimizer = Callable[["core.Graph", FusionState, Any, Any], None]
+
 _graph_numbers = itertools.count()
-# fusion/ supplies it. It takes a graph, what it last returned for that graph, and the options.
-_optimizer: Callable[["core.Graph", Any, Any, Any], Any]
+_optimizer: Optimizer  # fusion/ supplies it
 
 
-def install_optimizer(optimizer: Callable[["core.Graph", Any, Any, Any], Any]) -> None:
+def install_optimizer(optimizer: Optimizer) -> None:
     global _optimizer
     _optimizer = optimizer
 
@@ -47,7 +60,7 @@ class _NPUGraph:
     def __init__(self) -> None:
         self._graph = core.Graph()
         self._number = next(_graph_numbers)
-        self._optimized: Any = None
+        self._fusion = FusionState()
 
     def capture_begin(self, pool: Pool | None, capture_error_mode: str, report_shape: bool) -> None:
         """The tape always keeps shapes, whatever `report_shape` says."""
@@ -74,7 +87,7 @@ class _NPUGraph:
     def reset(self) -> None:
         """Drops the graph and its share of the pool. The instance can capture again."""
         self._graph.reset()
-        self._optimized = None
+        self._fusion = FusionState()
 
     def super_kernel_optimize(
         self,
@@ -85,7 +98,7 @@ class _NPUGraph:
 
         It runs nothing on the graph's tensors. If it raises, the graph is as it was.
         """
-        self._optimized = _optimizer(self._graph, self._optimized, optimize_options, debug_options)
+        _optimizer(self._graph, self._fusion, optimize_options, debug_options)
 
     def pool(self) -> Pool:
         """A token with which another capture can share this graph's memory."""
@@ -96,8 +109,7 @@ class _NPUGraph:
 
     def debug_dump(self, debug_path: str | os.PathLike[str]) -> None:
         """Writes the captured tasks as a trace for Perfetto, and an aligned copy beside it."""
-        report = self._optimized.report if self._optimized else trace.FusionReport()
-        trace.dump(self._graph.tape(), report, self._number, debug_path)
+        trace.dump(self._graph.tape(), self._fusion.report, self._number, debug_path)
 
     def register_generator_state(self, generator: torch.Generator) -> None:
         warnings.warn(

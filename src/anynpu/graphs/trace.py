@@ -37,7 +37,6 @@ class SuperKernel:
 class FusionReport:
     kernels: list[SuperKernel] = field(default_factory=list)
     left_alone: dict[int, str] = field(default_factory=dict)  # why, by entry
-    has_failures: bool = False
 
 
 def dump(
