@@ -160,8 +160,9 @@ def test_what_inductor_would_get_wrong_stays(function, reason):
 
 
 def test_integers_are_promoted_as_they_were_at_the_capture(uncompiled):
-    x = torch.arange(1000, 1008, device="npu")
-    (first, _), (second, _) = (capture(lambda: (x.neg() > -1.5, x * 0.5)) for _ in range(2))
+    x = torch.arange(8, device="npu")
+    captures = [capture(lambda: (x.neg() > -1.5, x * 0.5)) for _ in range(2)]
+    first, second = (graph for graph, _ in captures)
     optimize(first)
     torch.set_default_dtype(torch.bfloat16)
     try:

@@ -94,11 +94,17 @@ def _why_different(launch: Launch) -> str | None:
     kind, arguments, dtype = launch.kind, launch.arguments, launch.writes[0].dtype
     if arguments.get("rounding_mode"):
         return "compiled code could round the quotient otherwise"
-    if kind in ("argmax", "argmin") and arguments["dim"] is None and not launch.reads[0].as_vector():
+    if (
+        kind in ("argmax", "argmin")
+        and arguments["dim"] is None
+        and not launch.reads[0].as_vector()
+    ):
         return "compiled code could number the elements in another order"
     if kind in ("cat", "stack") and dtype in (torch.int8, torch.uint8):
         return "Inductor does not concatenate bytes"
-    dtypes = {each.dtype for each in tree_leaves(arguments) if isinstance(each, View | torch.Tensor)}
+    dtypes = {
+        each.dtype for each in tree_leaves(arguments) if isinstance(each, View | torch.Tensor)
+    }
     # The dtype of `out` may be the one in which these compute.
     if kind not in POINTWISE and launch.out_names and len(dtypes) > 1:
         return "its `out` has another dtype"

@@ -82,7 +82,9 @@ class _Run:
             reads=read,
             writes=written,
             members=self.members,
-            recipe=Recipe(_layouts(read), _layouts(written), _layouts(local), len(numbers), tuple(calls)),
+            recipe=Recipe(
+                _layouts(read), _layouts(written), _layouts(local), len(numbers), tuple(calls)
+            ),
             ending=ending,
             numbers=numbers,
         )
