@@ -210,7 +210,7 @@ def test_what_a_product_must_not_take_in(matvec, function, expected):
 def test_products_that_fail_to_build_each_repeat_what_they_took_in(matvec, monkeypatch):
     def step():
         row = x.cumsum(1).exp()
-        return (row @ matrix.T).cumsum(1).sum(), row @ matrix.T
+        return (row @ matrix.T).cumsum(1).flip(1).neg(), row @ matrix.T
 
     x, matrix = randn(1, 16), weights(16, 16)
     graph, results = capture(step)
