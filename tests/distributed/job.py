@@ -43,6 +43,17 @@ def show(value):
     sys.stdout.write(f"{who}: {value.item()} on {value.device.type}\n")
 
 
+def fail(meeting):
+    """Rank 0 raises with work under way, which rank 1 never joins."""
+    rank = int(os.environ["RANK"])
+    dist.init_process_group("hccl", f"file://{meeting}", rank=rank, world_size=2)
+    other, x = dist.new_group(), torch.ones(4).npu()
+    if rank == 0:
+        dist.all_reduce(x, group=other, async_op=True)
+        raise KeyError("a slip")
+    dist.barrier()
+
+
 def outlive(meeting):
     """Rank 1 falls silent in one group, and then dies."""
     rank = int(os.environ["RANK"])

@@ -248,6 +248,50 @@ def test_messages_on_gloo_need_no_order_no_wait_and_no_source(rank, size):
         dist.isend(torch.ones(1).npu(), rank)
 
 
+@pytest.mark.usefixtures("several")
+@on_ranks
+def test_on_gloo_a_message_of_another_size_raises_and_writes_nothing(rank, size):
+    if backend_of().transport != "gloo":
+        return
+    tensor = torch.zeros(2).npu()
+    for length in (1, 100_000, 0, 2):
+        if rank == 0:
+            dist.send(torch.ones(length).npu(), 1)
+        elif rank == 1 and length != 2:
+            with pytest.raises(dist.DistBackendError, match=f"{4 * length} bytes .* expects 8"):
+                dist.recv(tensor, 0)
+            assert tensor.tolist() == [0, 0]
+        elif rank == 1:
+            dist.recv(tensor, 0)
+            assert tensor.tolist() == [1, 1]
+
+
+@pytest.mark.usefixtures("several")
+@on_ranks
+def test_destroying_a_group_delivers_its_last_messages(rank, size):
+    group, tensor = dist.new_group(), torch.full([2], rank + 1.0).npu()
+    if rank == 0:
+        dist.isend(tensor, 1, group)
+    elif rank == 1:
+        time.sleep(0.2)
+        dist.recv(tensor, 0, group)
+        assert tensor.tolist() == [1, 1]
+    dist.destroy_process_group(group)
+
+
+@pytest.mark.parametrize("module", ["npu", "accelerator"])
+@on_ranks
+def test_synchronizing_the_device_waits_for_its_collectives(rank, size, module):
+    synchronize, tensors = getattr(torch, module).synchronize, list(torch.ones(2, 3).npu())
+    if rank == 1:
+        time.sleep(0.2)
+    first = dist.all_reduce(tensors[0], async_op=True).get_future().then(lambda _: synchronize())
+    dist.all_reduce(tensors[1], async_op=True)
+    synchronize()
+    assert [tensor.tolist() for tensor in tensors] == [[size] * 3] * 2
+    first.wait()
+
+
 @on_ranks
 def test_async_collectives_run_in_order(rank, size):
     tensor = on_npu(torch.ones(50_000, 2), strided=True)
@@ -365,6 +409,7 @@ def test_on_gloo_ranks_that_disagree_all_raise_and_go_on(rank, size):
         "all_reduce .* but rank 1 broadcast": lambda: (
             dist.broadcast(x, 0, async_op=True).wait() if odd else dist.all_reduce(x)
         ),
+        "but rank 1 barrier": lambda: dist.barrier() if odd else dist.all_reduce(x[:1].int()),
         "in all_gather, rank 0 has": lambda: dist.all_gather([longer] * size, longer),
         "rank 1 has 8 bytes for rank 0": lambda: dist.all_to_all_single(x, longer, None, sent),
     }

@@ -96,13 +96,24 @@ def unused_port():
         return server.getsockname()[1]
 
 
-def test_a_rank_that_is_silent_or_dead_gives_the_other_an_error(start, tmp_path):
-    # With one GPU the ranks are on Gloo, as they are with none. NCCL's watchdog ends the process.
+@pytest.fixture
+def on_gloo(start, tmp_path):
+    """With one GPU two ranks are on Gloo, as they are with none. NCCL's watchdog ends a process."""
     one_gpu = {"CUDA_VISIBLE_DEVICES": os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]}
-    survivor, victim = (
-        start(sys.executable, JOB, "outlive", tmp_path / "store", RANK=rank, **one_gpu)
-        for rank in "01"
-    )
+    return lambda job: [
+        start(sys.executable, JOB, job, tmp_path / "store", RANK=rank, **one_gpu) for rank in "01"
+    ]
+
+
+def test_a_rank_that_raises_does_not_wait_for_its_collectives(on_gloo):
+    failed, other = on_gloo("fail")
+    assert "KeyError: 'a slip'" in failed.communicate(timeout=120)[1]
+    assert "barrier failed on rank 1" in other.communicate(timeout=120)[1]
+    assert failed.returncode == other.returncode == 1
+
+
+def test_a_rank_that_is_silent_or_dead_gives_the_other_an_error(on_gloo):
+    survivor, victim = on_gloo("outlive")
     *failures, last = (line.split(maxsplit=2) for line in lines_of(survivor))
     assert victim.wait() == 9 and last == ["usable", "2.0"]
     assert " ".join(name for name, _, _ in failures) == (

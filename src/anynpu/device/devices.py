@@ -2,6 +2,7 @@
 
 import operator
 import types
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -12,6 +13,8 @@ from anynpu.native import core
 Device = torch.device | str | int | None
 # What `torch.npu` takes for its own. transfer_to_npu adds "cuda".
 TYPE_NAMES = {"npu"}
+# Each is called with a device whose streams have finished, and waits for work that is on none.
+after_synchronize: list[Callable[[int], None]] = []
 
 
 def parse_index(device: Device) -> int:
@@ -70,8 +73,11 @@ def set_device(device: Device) -> None:
 
 
 def synchronize(device: Device = None) -> None:
-    """Waits for the work of every stream of a device."""
-    core.synchronize(index_of(device))
+    """Waits for the work of every stream of a device, and for its collectives."""
+    index = index_of(device)
+    core.synchronize(index)
+    for wait in after_synchronize:
+        wait(index)
 
 
 def can_device_access_peer(device: Device, peer_device: Device) -> bool:

@@ -13,6 +13,7 @@ from anynpu.device import devices
 def apply() -> None:
     wrapt.wrap_function_wrapper(torch.Tensor, "__dlpack_device__", _dlpack_device)
     wrapt.wrap_function_wrapper(torch.utils.backend_registration, "_normalization_device", _index)
+    wrapt.wrap_function_wrapper(torch._C, "_accelerator_synchronizeDevice", _synchronize)
     # torch.autograd holds its own reference to the function.
     for module in (torch.autograd, torch.autograd.graph):
         wrapt.wrap_function_wrapper(module, "_engine_run_backward", _backward_on_this_thread)
@@ -24,6 +25,11 @@ def _index(original: Callable[..., Any], _: None, args: Any, kwargs: Any) -> int
     """`.npu(device)` checks no index, and torch.device would turn 256 into 0."""
     _backend, device = args
     return devices.index_of(device)
+
+
+def _synchronize(original: Callable[..., Any], _: None, args: Any, kwargs: Any) -> None:
+    """The core knows only of streams, and not of the collectives that run beside them."""
+    devices.synchronize(*args)
 
 
 def _backward_on_this_thread(original: Callable[..., Any], _: None, args: Any, kwargs: Any) -> Any:

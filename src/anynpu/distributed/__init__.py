@@ -6,7 +6,8 @@ from typing import Any
 import torch.distributed as dist
 
 from anynpu import engines
-from anynpu.distributed import gloo, patches
+from anynpu.device import devices
+from anynpu.distributed import gloo, patches, work
 
 
 def is_hccl_available() -> bool:
@@ -18,6 +19,7 @@ def register() -> None:
         dist.Backend.register_backend(name, _new_backend, extended_api=True, devices=["npu"])
     vars(dist)["is_hccl_available"] = is_hccl_available
     patches.apply()
+    devices.after_synchronize.append(work.wait_for_all)
     # Now, so that the handlers which a program registers later can still use their groups.
     atexit.register(gloo.close_all)
 

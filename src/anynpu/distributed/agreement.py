@@ -11,6 +11,10 @@ from anynpu.distributed.contract import Call
 _TEXT_WORDS = 10  # of 8 bytes
 
 
+class Disagreement(DistBackendError):
+    """The group is still usable."""
+
+
 def describe(call: Call, size: int) -> torch.Tensor:
     """As long on every rank: the call in words, then the bytes to and from each rank."""
     text = call.name
@@ -34,14 +38,12 @@ def check(descriptions: torch.Tensor) -> None:
 
     for source, row in enumerate(rows):
         if row[:_TEXT_WORDS] != rows[0][:_TEXT_WORDS]:
-            raise DistBackendError(
-                f"hccl: rank 0 called {text(0)}, but rank {source} {text(source)}"
-            )
+            raise Disagreement(f"hccl: rank 0 called {text(0)}, but rank {source} {text(source)}")
     for source, row in enumerate(rows):
         for target, other in enumerate(rows):
             sent, expected = row[_TEXT_WORDS + target], other[_TEXT_WORDS + size + source]
             if sent != expected:
-                raise DistBackendError(
+                raise Disagreement(
                     f"hccl: in {text(0)}, rank {source} has {sent} bytes for rank {target}, "
                     f"which expects {expected}"
                 )

@@ -23,7 +23,7 @@ from anynpu.native import core
 # A process group holds only the C++ part of its backend.
 _open: set["ProcessGroupHCCL"] = set()
 # With ANYNPU_ENGINE=off there is no core, and the name must still import.
-_Base: Any = core.Backend if engines.is_selected() else object
+_Base: Any = core.Backend if engines.is_selected() else Backend
 
 
 class ProcessGroupHCCL(_Base):
@@ -78,7 +78,7 @@ class ProcessGroupHCCL(_Base):
         self._batch += calls
         return None
 
-    def _start(self, calls: Sequence[Call], *, batched: bool, barrier: bool = False) -> Work:
+    def _start(self, calls: Sequence[Call], *, batched: bool) -> Work:
         if self not in _open:
             raise RuntimeError("This hccl process group has been destroyed")
         device = (calls[0].outputs or calls[0].inputs)[0].device
@@ -88,7 +88,7 @@ class ProcessGroupHCCL(_Base):
                 factor = float(call.options.reduceOp.__getstate__()[1])  # it may be on npu
                 call.options.reduceOp = dist._make_nccl_premul_sum(factor)
         # Ranks match collectives by their order, so this one may not overtake one that is queued.
-        work = Work(self._transport, calls, self._last_queued, batched=batched, barrier=barrier)
+        work = Work(self._transport, calls, self._last_queued, batched=batched)
         self._last_queued = work.turn or self._last_queued
         return work
 
@@ -97,7 +97,7 @@ class ProcessGroupHCCL(_Base):
         summing = AllreduceOptions()
         summing.timeout, summing.asyncOp = options.timeout, options.asyncOp
         token = torch.zeros(1, dtype=torch.int32, device=torch.device("npu", index))
-        return self._start([Call("all_reduce", [token], [], summing)], batched=False, barrier=True)
+        return self._start([Call("barrier", [token], [], summing)], batched=False)
 
     def _broadcast(self, tensors: list[Tensor], options: Any) -> Work | None:
         checks.rank("broadcast", options.rootRank, self.size())

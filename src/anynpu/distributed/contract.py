@@ -26,7 +26,7 @@ class Call(NamedTuple):
     @property
     def is_in_place(self) -> bool:
         """Whether it also reads its outputs."""
-        return self.name in ("all_reduce", "broadcast", "reduce")
+        return self.name in ("all_reduce", "barrier", "broadcast", "reduce")
 
 
 class Transfer(Protocol):

@@ -5,8 +5,11 @@ Gloo on its own runs a group's collectives in any order, and lacks several that 
 
 import contextlib
 import functools
+import itertools
 import queue
+import sys
 import threading
+import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent import futures
 from datetime import timedelta
@@ -23,7 +26,11 @@ from anynpu.distributed import agreement
 from anynpu.distributed.contract import Call, is_packed
 from anynpu.native import core
 
-_UNUSED_TAG = 2**31 - 1
+# A message's size travels under the caller's tag, and its data under one of the next as many tags.
+_TAGS = 2**30 - 1
+_UNUSED_TAG = 2 * _TAGS
+_THREAD_NAME = "hccl"
+_SECONDS_FOR_LAST_SENDS = 10
 _open: set["Gloo"] = set()
 
 
@@ -60,7 +67,8 @@ class Gloo:
         # One thread takes the collectives in order, as a stream would. Each message has its own.
         self._jobs: queue.Queue[Callable[[], None] | None] = queue.Queue()
         self._worker = _started_thread(self._serve)
-        self._messengers: list[threading.Thread] = []
+        self._messengers: dict[threading.Thread, str] = {}  # with what each waits for
+        self._sent = itertools.count()
         _open.add(self)
 
     def start(self, calls: Sequence[Call], *, batched: bool, blocking: bool) -> Transfer:
@@ -73,6 +81,8 @@ class Gloo:
             )
         messages = [self._post(call) for call in calls if call.is_message]
         collectives = [call for call in calls if not call.is_message]
+        if len(messages) == len(calls) == 1:
+            return messages[0]
         transfer = Transfer()
         # A future's callback runs on the worker, and may wait for a collective of its own.
         on_worker = threading.current_thread() is self._worker
@@ -84,8 +94,7 @@ class Gloo:
         if collectives:
             self._jobs.put(job)
         else:
-            self._messengers = [*filter(threading.Thread.is_alive, self._messengers)]
-            self._messengers.append(_started_thread(job))
+            self._start_messenger(job, "batch")
         return transfer
 
     def set_timeout(self, timeout: timedelta) -> None:
@@ -98,6 +107,10 @@ class Gloo:
             self._disconnect()
         self._jobs.put(None)
         self._worker.join()
+        deadline = time.monotonic() + _SECONDS_FOR_LAST_SENDS
+        for messenger, name in self._messengers.items():
+            if name == "send":  # nobody need have waited for it
+                messenger.join(deadline - time.monotonic())
         if any(messenger.is_alive() for messenger in self._messengers):
             self._disconnect()
         for messenger in self._messengers:
@@ -120,7 +133,7 @@ class Gloo:
     def _run(
         self,
         collectives: Sequence[Call],
-        messages: Sequence[Callable[[], int | None]],
+        messages: Sequence[Transfer],
         stream: contextlib.AbstractContextManager[Any],
     ) -> int | None:
         source = None
@@ -131,34 +144,75 @@ class Gloo:
                 with self._reporting(call):
                     getattr(self, f"_{call.name}")(staged)
                 _deliver(call, staged)
-            for finish in messages:
-                source = finish()
+        for message in messages:
+            source = message.result()
         return source
 
-    def _post(self, call: Call) -> Callable[[], int | None]:
-        """Posts a message at once, since they match in order. Returns what waits for it."""
+    def _post(self, call: Call) -> Transfer:
+        """Posts a message at once, since they match in order."""
         if call.peer == self._rank:
             raise ValueError(f"{call.name}: rank {self._rank} cannot be its own peer")
-        staged = _staged(call)
-        data = _bytes(staged.outputs + staged.inputs)
+        staged, stream = _staged(call), engines.current().fork_stream()
         with self._reporting(call):
-            if call.peer is None:
-                work = self._gloo.recv_anysource(data, call.tag)
-            else:
-                work = getattr(self._gloo, call.name)(data, call.peer, call.tag)
+            wait = getattr(self, f"_{call.name}")(staged)
 
         def finish() -> int | None:
             with self._reporting(call):
-                work.wait()
-            _deliver(call, staged)
-            return work._source_rank() if call.outputs else None
+                source = wait()
+            with stream, torch.inference_mode():
+                _deliver(call, staged)
+            return source
 
-        return finish
+        transfer = Transfer()
+        self._start_messenger(functools.partial(transfer.run, finish), call.name)
+        return transfer
+
+    def _start_messenger(self, job: Callable[[], None], name: str) -> None:
+        self._messengers = {
+            thread: each for thread, each in self._messengers.items() if thread.is_alive()
+        } | {_started_thread(job): name}
+
+    # The messages. Gloo aborts the process if one is too long, and lets a short one pass.
+
+    def _send(self, call: Call) -> Callable[[], None]:
+        data, data_tag = _bytes(call.inputs), _TAGS + next(self._sent) % _TAGS
+        header = torch.tensor([len(data[0]), data_tag], device="cpu")
+        announced = self._gloo.send([header], call.peer, call.tag % _TAGS)
+        sent = self._gloo.send(data, call.peer, data_tag)
+
+        def wait() -> None:
+            announced.wait()
+            sent.wait()
+
+        return wait
+
+    def _recv(self, call: Call) -> Callable[[], int]:
+        (data,), header = _bytes(call.outputs), torch.empty(2, dtype=torch.int64, device="cpu")
+        if call.peer is None:
+            announced = self._gloo.recv_anysource([header], call.tag % _TAGS)
+        else:
+            announced = self._gloo.recv([header], call.peer, call.tag % _TAGS)
+
+        def wait() -> int:
+            announced.wait()
+            source, (size, data_tag) = announced._source_rank(), header.tolist()
+            room = data if size == len(data) else data.new_empty(size)
+            self._gloo.recv([room], source, data_tag).wait()
+            if room is not data:
+                raise agreement.Disagreement(
+                    f"hccl: in send, rank {source} has {size} bytes for rank {self._rank}, "
+                    f"which expects {len(data)}"
+                )
+            return source
+
+        return wait
 
     @contextlib.contextmanager
     def _reporting(self, call: Call) -> Iterator[None]:
         try:
             yield
+        except agreement.Disagreement:
+            raise
         except RuntimeError as error:
             raise dist.DistBackendError(
                 f"hccl: {call.name} failed on rank {self._rank} of {self._size}. Another rank may "
@@ -175,6 +229,9 @@ class Gloo:
         agreement.check(everyone.view(self._size, -1))
 
     # The collectives, on packed host tensors.
+
+    def _barrier(self, call: Call) -> None:
+        """To agree on it, every rank has had to arrive."""
 
     def _broadcast(self, call: Call) -> None:
         self._gloo.broadcast(_bytes(call.outputs), call.options).wait()
@@ -251,12 +308,18 @@ class Gloo:
 
 def close_all() -> None:
     """A thread that takes the GIL while the interpreter exits aborts the process."""
+    # After an uncaught exception, the other ranks may never join what this one has started.
+    has_failed = hasattr(sys, "last_value")
     for transport in list(_open):
-        transport.close(abort=False)
+        transport.close(abort=has_failed)
+
+
+def is_own_thread() -> bool:
+    return threading.current_thread().name == _THREAD_NAME
 
 
 def _started_thread(target: Callable[[], None]) -> threading.Thread:
-    thread = threading.Thread(target=target, name="hccl", daemon=True)
+    thread = threading.Thread(target=target, name=_THREAD_NAME, daemon=True)
     thread.start()
     return thread
 

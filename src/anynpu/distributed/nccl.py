@@ -86,7 +86,7 @@ class Nccl:
                 return group.broadcast(outputs, options)
             case "reduce":
                 return group.reduce(outputs, options)
-            case "all_reduce":
+            case "all_reduce" | "barrier":
                 return group.allreduce(outputs, options)
             case "all_gather":
                 return group.allgather([outputs], inputs, options)

@@ -10,11 +10,13 @@ import torch
 
 from anynpu.device import streams
 from anynpu.device.dynamo import never_compile_methods
-from anynpu.distributed import patches
+from anynpu.distributed import gloo, patches
 from anynpu.distributed.contract import Call, Transfer, Transport
 from anynpu.native import core
 
 _GROUP_TIMEOUT = timedelta(0)
+# What a transport has under way on no stream, with the device of each.
+_under_way: dict[Transfer, int] = {}
 
 
 class Work:
@@ -27,22 +29,21 @@ class Work:
         after: torch.Event | None,
         *,
         batched: bool,
-        barrier: bool,
     ) -> None:
         self._name = f"hccl::{calls[0].name}"
         self._outputs = [tensor for call in calls for tensor in call.outputs]
         self._inputs = [tensor for call in calls for tensor in call.inputs]
         self._device = self.result()[0].device.index
-        self._is_barrier = barrier
+        self._is_barrier = calls[0].name == "barrier"
         recording = core.is_recording(self._device)
         # Nothing would join a replay's collective if the capture left out its wait.
         self._blocking = all(
             not call.is_message and (recording or not call.options.asyncOp) for call in calls
         )
-        self._exchange = _Exchange(transport, calls, batched, self._blocking)
+        self._exchange = _Exchange(transport, calls, self._device, batched, self._blocking)
         if after is not None:
             after.wait(self._stream())
-        self._submit(self._exchange.start, self._name)
+        self._submit(self._exchange.start, self._name if self._blocking else f"{self._name}.start")
         # Follows the start, if that is queued or captured.
         self._started: torch.Event | None = None
         if self._exchange.transfer is None:
@@ -116,10 +117,15 @@ class _Exchange:
     """The engine's side. It has no npu tensors, since a graph keeps it and must reuse theirs."""
 
     def __init__(
-        self, transport: Transport, calls: Sequence[Call], batched: bool, blocking: bool
+        self,
+        transport: Transport,
+        calls: Sequence[Call],
+        device: int,
+        batched: bool,
+        blocking: bool,
     ) -> None:
         self._start = functools.partial(transport.start, batched=batched, blocking=blocking)
-        self._blocking = blocking
+        self._device, self._blocking = device, blocking
         self._blanks = [call._replace(outputs=[], inputs=[]) for call in calls]
         self._lengths = [len(call.outputs) for call in calls] + [len(call.inputs) for call in calls]
         self.transfer: Transfer | None = None
@@ -133,7 +139,11 @@ class _Exchange:
             for position, blank in enumerate(self._blanks)
         ]
         self.transfer = self._start(calls)
-        return self.finish(_GROUP_TIMEOUT, tensors) if self._blocking else ()
+        if self._blocking:
+            return self.finish(_GROUP_TIMEOUT, tensors)
+        _under_way[self.transfer] = self._device
+        self.transfer.when_ready(functools.partial(_under_way.__delitem__, self.transfer))
+        return ()
 
     def finish(self, timeout: timedelta, tensors: list[torch.Tensor]) -> tuple[()]:
         if self.transfer is not None:  # else it was captured, and has not been replayed
@@ -142,6 +152,15 @@ class _Exchange:
 
 
 never_compile_methods(_Exchange)
+
+
+def wait_for_all(device: int) -> None:
+    """On a card they are on streams, so synchronizing the device covers them."""
+    if gloo.is_own_thread():
+        return  # a future's callback, behind which the rest are queued
+    for transfer, its_device in _under_way.copy().items():
+        if its_device == device:
+            transfer.wait(_GROUP_TIMEOUT)
 
 
 @functools.cache
