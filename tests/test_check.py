@@ -2,7 +2,7 @@
 
 import importlib
 import json
-import operator
+import os
 import textwrap
 from pathlib import Path
 
@@ -12,6 +12,7 @@ import torch
 import torch_npu
 from anynpu import cli
 from anynpu.cli import names
+from anynpu.ops import registry
 
 ROOT = Path(__file__).parents[1]
 # Each line that must be reported says with which name.
@@ -27,6 +28,7 @@ PROGRAM = """
     from torch_npu.testing.testcase import Unheard  # torch_npu.testing.testcase.Unheard
     from torch_npu._C._distributed_c10d import ProcessGroupHCCL
     from torch_npu.optim import *
+    from elsewhere import *
     from .torch_npu import relative
     try:
         import torch_npu as optional
@@ -40,7 +42,8 @@ PROGRAM = """
     prof.ProfilerLevel.Level9  # torch_npu.profiler.ProfilerLevel.Level9
     prof.ProfilerLevel.Level1, ProcessGroupHCCL.Options, npu.config.allow_internal_format
     ops.npu.no_operator.default  # torch.ops.npu.no_operator
-    ops.npu.npu_fused_infer_attention_score.out
+    ops.npu.npu_fused_infer_attention_score.out, ops.npu.super_kernel_scope_begin
+    ops.npu.Format  # torch.ops.npu.Format
     optional.maybe  # torch_npu.maybe
     getattr(torch_npu, "required")  # torch_npu.required
     getattr(torch_npu, "probed", None), hasattr(torch_npu, "probed")
@@ -56,6 +59,37 @@ PROGRAM = """
             return memory.assigned  # torch.npu.memory.assigned
 
     local.out_of_scope
+    [npu.name for npu in cards]
+
+    try:
+        import torch_npu as guarded
+    except ImportError:
+        from unittest import mock as guarded
+    guarded.first  # torch_npu.first
+    if on_npu:
+        backend = t.npu
+    else:
+        backend = t.cuda
+    backend.second  # torch.npu.second
+    chosen: object = t.cuda if on_gpu else getattr(t, "npu", None)
+    chosen.third  # torch.npu.third
+    loaded, _ = importlib.import_module("torch_npu.utils"), None
+    loaded.fourth  # torch_npu.utils.fourth
+    importlib.import_module("torch_npu.fifth")  # torch_npu.fifth
+    moving = t.npu
+    moving = moving.amp
+    moving.autocast
+    dtype = torch_npu.hifloat8 if small else t.half
+    dtype.itemsize
+
+    t.npu = torch_npu.profiler = MagicMock()
+    torch_npu.wrapped = timed(
+        torch_npu.wrapped  # torch_npu.wrapped
+    )
+    torch_npu.wrapped()
+    mock.patch("torch_npu.mocked")  # torch_npu.mocked
+    mock.patch("torch_npu.made", create=True), mock.patch("torch.npu.synchronize")
+    t.npu._initialized, ProcessGroupHCCL.rank, torch_npu._inductor.codegen.cpp_wrapper_npu
 """
 
 
@@ -98,6 +132,21 @@ def test_files_that_cannot_be_parsed_do_not_stop_the_rest(tmp_path, capsys):
     assert check(capsys, tmp_path / "a.py")[:2] == (2, "")
 
 
+def test_a_lone_star_import_is_followed(tmp_path, capsys):
+    (file := tmp_path / "star.py").write_text(
+        "from torch_npu import *\n"
+        "import os.path\n"
+        "def own(x, *rest): return print(npu_swiglu(x), own, os, rest, torch.ones, __file__)\n"
+        "npu_absent(npu_absent=npu.lost)\n"
+    )
+    assert check(capsys, file)[1].split()[1::2] == ["torch_npu.npu.lost", "torch_npu.npu_absent"]
+
+
+def test_a_files_name_need_not_be_text(tmp_path, capsysbinary):
+    (file := tmp_path / os.fsdecode(b"\xff.py")).write_text("torch_npu.absent")
+    assert check(capsysbinary, tmp_path) == (1, bytes(file) + b":1: torch_npu.absent\n", b"")
+
+
 def test_many_files(tmp_path, capsys):
     for number in range(250):
         (tmp_path / f"{number:03}.py").write_text(f"torch.npu.absent{number}")
@@ -110,11 +159,15 @@ def test_the_examples_lack_nothing(capsys):
 
 
 @pytest.mark.parametrize(
-    "path", ["torch_npu", "torch.npu", "torch.npu.memory", "torch_npu._C", "torch_npu.profiler"]
+    "path",
+    [
+        *("torch_npu", "torch.npu", "torch.npu.memory", "torch_npu._C", "torch_npu.profiler"),
+        *("torch_npu.utils.cpp_extension", "torch_npu.testing.common_utils", "torch.ops.npu"),
+    ],
 )
 def test_a_missing_name_says_that_anynpu_lacks_it(path):
     with pytest.raises(AttributeError, match=r"'absent': anynpu does not have it"):
-        operator.attrgetter("absent")(importlib.import_module(path))
+        _ = (torch.ops.npu if path == "torch.ops.npu" else importlib.import_module(path)).absent
 
 
 def test_a_submodule_that_is_not_imported_yet_is_not_said_to_be_missing():
@@ -129,3 +182,5 @@ def test_the_page_of_supported_names_is_true():
     assert {"Stream", "amp"} <= set(listed["torch.npu"]) and "testing" in listed["torch_npu"]
     for name in filter(lambda name: name.lstrip("_").startswith("npu_"), listed["torch_npu"]):
         assert callable(getattr(torch_npu, name)) and hasattr(torch.ops.npu, name), name
+    assert registry.public_names >= set(filter(lambda name: "npu_" in name, torch_npu.__all__))
+    assert all(hasattr(torch.ops.npu, name) for name in registry.public_names)

@@ -43,3 +43,4 @@ __all__ = [
 
 activation.alias_npu_module("torch_npu.npu")
 missing.explain_in("torch_npu")
+missing.explain_in_operators()

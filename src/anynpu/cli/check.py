@@ -16,6 +16,7 @@ from types import ModuleType
 from typing import Any
 
 from anynpu.cli import references
+from anynpu.ops import registry
 
 SUMMARY = "list the names of torch_npu that Python sources use and anynpu lacks"
 _FILES_FOR_A_PROCESS = 100
@@ -34,14 +35,19 @@ def run(options: argparse.Namespace) -> int:
         if isinstance(found, dict):
             unreadable.append({"file": str(file), **found})
             continue
-        lacking = sorted({(line, gap) for line, name in found if (gap := first_gap(name))})
-        missing += ({"file": str(file), "line": line, "name": name} for line, name in lacking)
+        lacking = {
+            (line, gap)
+            for line, name, supplied in found
+            if (gap := first_gap(name)) and gap not in supplied
+        }
+        missing += ({"file": str(file), "line": line, "name": gap} for line, gap in sorted(lacking))
 
     if options.json:
         print(json.dumps({"files": len(files), "missing": missing, "unreadable": unreadable}))
     else:
-        for each in missing:
-            print("{file}:{line}: {name}".format(**each))
+        # A file's name need not be text.
+        lines = ("{file}:{line}: {name}\n".format(**each) for each in missing)
+        sys.stdout.buffer.writelines(map(os.fsencode, lines))
     for each in unreadable:
         print("{file}:{line}: not checked: {error}".format(**each), file=sys.stderr)
     return 1 if missing else 2 if unreadable else 0
@@ -51,12 +57,14 @@ def run(options: argparse.Namespace) -> int:
 def first_gap(name: str) -> str | None:
     """The shortest part of a dotted name that anynpu lacks, if there is one."""
     parts = name.split(".")
-    # Each operator of torch.ops.npu is in torch_npu, and torch.npu is torch_npu.npu.
-    skipped = 3 if name.startswith("torch.ops.") else 1
-    owner: Any = importlib.import_module("torch_npu")
-    for position, part in enumerate(parts[skipped:], skipped + 1):
+    if name.startswith("torch.ops."):
+        return None if parts[3] in registry.public_names else ".".join(parts[:4])
+    owner: Any = importlib.import_module("torch_npu")  # torch.npu is torch_npu.npu
+    for position, part in enumerate(parts[1:], 2):
         if callable(owner) and not isinstance(owner, type):
             break  # an operator's overloads exist only with a device
+        if isinstance(owner, int):
+            break  # a variable that holds one of the dtype constants may also hold a dtype
         if _is_submodule(owner, part):
             if part == "transfer_to_npu":
                 break  # importing it would change this process

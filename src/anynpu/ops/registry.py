@@ -25,6 +25,8 @@ _R = TypeVar("_R")
 
 _declarations: list[Callable[[], None]] = []
 _host_operators: set[str] = set()
+# What `torch.ops.npu` has of ours, or would have with a device.
+public_names: set[str] = set()
 # What each fused kernel computes, in plain PyTorch: a table of decompositions.
 definitions: dict[torch._ops.OpOverload, Callable[..., Any]] = {}
 
@@ -89,6 +91,7 @@ def _composite(
             library.impl(full_name, kernel, "CompositeImplicitAutograd")
 
     _declarations.append(declare)
+    public_names.add(name)
 
     @functools.wraps(function)
     def call(*args: _P.args, **kwargs: _P.kwargs) -> _R:
@@ -200,6 +203,8 @@ def device_operator(
                 library.impl(name, fake, "Meta")
 
         _declarations.append(declare)
+        if namespace == "npu":
+            public_names.add(schema.partition("(")[0].partition(".")[0])
         return function
 
     return decorate
@@ -233,6 +238,7 @@ def host_operator(name: str) -> Callable[[Callable[_P, None]], Callable[_P, None
 
         _declarations.append(declare)
         _host_operators.add(f"npu::{name}")
+        public_names.add(name.partition(".")[0])
         return function
 
     return decorate
