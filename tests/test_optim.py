@@ -27,4 +27,37 @@ def test_steps_match_the_plain_optimiser(name, options):
                 optimizer.step()
                 optimizer.zero_grad()
     torch.testing.assert_close(model.state_dict(), plain.state_dict(), check_device=False)
-    assert f"aten::_fused_{name.lower()}_" in {event.name for event in profile.events()}
+    kernel = "aten::_foreach_add_" if name == "SGD" else f"aten::_fused_{name.lower()}_"
+    assert kernel in {event.name for event in profile.events()}
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_sgd_moves_every_weight_of_16_bits(dtype):
+    weight = torch.ones(100, dtype=dtype, device="npu", requires_grad=True)
+    weight.sum().backward()
+    torch_npu.optim.NpuFusedSGD([weight], 0.5).step()
+    assert weight.tolist() == [0.5] * 100
+
+
+def test_gradients_and_loaded_state_may_have_another_layout():
+    plain = torch.randn(4, 6, requires_grad=True)
+    reference = torch.optim.AdamW([plain], 0.1)
+    plain.grad = torch.randn(4, 6)
+    reference.step()
+    weight = plain.detach().t().contiguous().npu().t().requires_grad_()
+    fused = torch_npu.optim.NpuFusedAdamW([weight], 0.1)
+    saved = copy.deepcopy(reference.state_dict())
+    fused.load_state_dict(fused.state_dict() | {"state": saved["state"]})
+    plain.grad = torch.randn(4, 6)
+    weight.grad = plain.grad.npu()
+    reference.step(), fused.step()
+    torch.testing.assert_close(weight.cpu(), plain)
+
+
+def test_a_parameter_with_gaps_is_refused():
+    whole = torch.ones(8).npu()
+    weight = torch.nn.Parameter(whole[::2])
+    weight.sum().backward()
+    with pytest.raises(ValueError, match=r"no gaps, .* strides \[2\]"):
+        torch_npu.optim.NpuFusedAdam([weight]).step()
+    assert whole.tolist() == [1] * 8
