@@ -142,6 +142,42 @@ def test_mstx_ranges_need_not_nest(matrix):
         mstx.mark(3)
 
 
+def test_a_message_stays_text_in_a_trace(matrix, tmp_path):
+    messages = ["plain", 'a "b", "pid": 1', "back\\slash", "two\nlines", "前向"]
+    with profiler.profile() as profile:
+        for message in messages:
+            mstx.mstx_range(message)(matrix.neg)()
+    profile.export_chrome_trace(str(tmp_path / "trace.json"))
+    events = events_in(tmp_path / "trace.json")
+    assert [each["name"] for each in events if each.get("cat") == "user_annotation"] == messages
+
+
+def test_a_range_may_outlast_its_profile(run_python):
+    run_python("""
+        import torch, torch_npu
+        from torch_npu.npu import mstx
+        ranges = []
+        for _ in range(3):
+            with torch_npu.profiler.profile() as profile:
+                while ranges:
+                    mstx.range_end(ranges.pop())
+                ranges += [mstx.range_start("open") for _ in range(50)]
+            assert sum(event.name == "open" for event in profile.events()) == 50
+            del profile
+    """)
+
+
+def test_ranges_do_not_break_a_compiled_graph(matrix):
+    @mstx.mstx_range("outer")
+    def function(x):
+        inner = mstx.range_start("inner")
+        mstx.mark("here")
+        mstx.range_end(inner)
+        return x.neg()
+
+    assert torch.compile(function, backend="eager", fullgraph=True)(matrix).equal(-matrix)
+
+
 def test_saving_the_settings_profiles_a_running_job(matrix, tmp_path):
     def run(steps):
         for _ in range(steps):

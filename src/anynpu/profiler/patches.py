@@ -8,9 +8,9 @@ from torch._C._profiler import ProfilerActivity, ProfilerState
 from torch.autograd.profiler import profile
 
 from anynpu import engines
-from anynpu.device import devices
+from anynpu.device import devices, markers
 from anynpu.native import core
-from anynpu.profiler import timeline
+from anynpu.profiler import timeline, traces
 
 
 def apply() -> None:
@@ -23,6 +23,12 @@ def apply() -> None:
     }
     for method, patch in patches.items():
         wrapt.wrap_function_wrapper(profile, method, _if_for_npu(patch))
+    wrapt.wrap_function_wrapper(profile, "__exit__", _cut_ranges)
+
+
+def _cut_ranges(original: Callable[..., Any], _: Any, args: Any, kwargs: Any) -> Any:
+    markers.cut_open_ranges()
+    return original(*args, **kwargs)
 
 
 def _if_for_npu(patch: Callable[..., Any]) -> Callable[..., Any]:
@@ -62,7 +68,11 @@ def _parse(original: Callable[..., Any], profiler: Any, *args: Any, **kwargs: An
 
 def _export(original: Callable[..., Any], profiler: Any, path: str, *args: Any, **kw: Any) -> Any:
     result = original(path, *args, **kw)
-    if engines.current().profiler_activity == ProfilerActivity.CPU:
-        profiler._ensure_function_events()
-        timeline.move_to_device_tracks(path, profiler._npu_kernels)
+    labels = traces.spoilt_labels(profiler.kineto_results.events())
+    has_marks = engines.current().profiler_activity == ProfilerActivity.CPU
+    if labels or has_marks:
+        with traces.edited(path, labels) as events:
+            if has_marks:
+                profiler._ensure_function_events()
+                timeline.move_to_device_tracks(events, profiler._npu_kernels)
     return result

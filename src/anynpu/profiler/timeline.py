@@ -1,7 +1,5 @@
 """A CPU's kernels run on the host's threads. The core marks them, and here they become npu's."""
 
-import gzip
-import json
 import re
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -34,20 +32,17 @@ def turn_marks_into_kernels(events: Iterable[Any]) -> dict[int, str]:
     return names
 
 
-def move_to_device_tracks(path: str, names: Mapping[int, str]) -> None:
-    """Rewrites a Chrome trace, with a process for each device and a thread for each stream."""
-    opener = gzip.open if path.endswith(".gz") else open
-    with opener(path, "rt") as file:
-        trace = json.load(file)
+def move_to_device_tracks(events: list[dict[str, Any]], names: Mapping[int, str]) -> None:
+    """Gives a Chrome trace a process for each device, and a thread for each stream."""
     tracks = set()
-    for event in trace["traceEvents"]:
+    for event in events:
         if mark := _MARK.fullmatch(event.get("name", "")):
             device, stream = int(mark["device"]), int(mark["stream"])
             name = names.get(event["args"]["External id"], f"npu {mark['kind']}")
             event.update(name=name, cat="kernel", pid=f"npu:{device}", tid=stream)
             event["args"].update(device=device, stream=stream)
             tracks.add((event["pid"], stream))
-    trace["traceEvents"] += [
+    events += [
         {
             "ph": "M",
             "name": "thread_name",
@@ -57,8 +52,6 @@ def move_to_device_tracks(path: str, names: Mapping[int, str]) -> None:
         }
         for pid, tid in sorted(tracks)
     ]
-    with opener(path, "wt") as file:
-        json.dump(trace, file)
 
 
 def _contains(outer: Any, inner: Any) -> bool:
