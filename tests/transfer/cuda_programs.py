@@ -47,6 +47,8 @@ def devices_become_npu():
             nn.Linear(2, 2).to(cuda).weight,
             nn.Linear(2, 2).cuda(cuda).weight,
             nn.Linear(2, 2, device="meta").to_empty(device=cuda).weight,
+            nn.LazyLinear(2).cuda(cuda)(x.to(cuda)),
+            torch.signal.windows.hann(2, device=cuda),
             x.untyped_storage().cuda(cuda),
         ]
         with torch.device(cuda):
@@ -55,6 +57,7 @@ def devices_become_npu():
     torch.set_default_device("cuda")
     assert torch.empty(1).device == NPU0
     torch.set_default_device(None)
+    assert torch.utils._pytree.tree_map(torch.Tensor.cuda, [x])[0].device == NPU0
     assert x.cuda().is_cuda and not x.is_cuda and x.pin_memory().is_pinned()
     assert x.type("torch.cuda.HalfTensor").device == x.type(torch.cuda.HalfTensor).device == NPU0
     assert torch.get_device_module("cuda") is torch.npu and torch.Event("cuda").device.type == "npu"
@@ -98,6 +101,21 @@ def training_with_mixed_precision():
             scaler.step(optimizer)
             scaler.update()
         assert output.dtype == torch.half and scaler.get_scale() > 1 and losses[-1] < losses[0]
+
+
+def autocast_with_no_device_means_npu():
+    def question(x):
+        return x + torch.is_autocast_enabled(), x.to(torch.get_autocast_gpu_dtype())
+
+    x = torch.ones(1, 1).cuda()
+    for asking in (question, torch.compile(question, backend="eager", fullgraph=True)):
+        with torch.autocast("cuda", torch.bfloat16):
+            total, cast = asking(x)
+        assert (total.item(), cast.dtype, asking(x)[0].item()) == (2, torch.bfloat16, 1)
+    torch.set_autocast_enabled(True)
+    assert (x @ x).dtype == torch.half
+    torch.set_autocast_enabled("cuda", False)
+    assert (x @ x).dtype == torch.float
 
 
 def graphs_and_the_profiler():
@@ -186,6 +204,7 @@ PROGRAMS = [
     devices_become_npu,
     checkpoints_load_onto_npu,
     training_with_mixed_precision,
+    autocast_with_no_device_means_npu,
     graphs_and_the_profiler,
     compiled_code_is_redirected_too,
     nccl_is_hccl,

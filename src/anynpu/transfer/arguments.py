@@ -80,6 +80,16 @@ def load(f: Any, map_location: Any = None, *args: Any, **kwargs: Any) -> Any:
     return torch.serialization.load(f, to_npu(map_location), *args, **kwargs)
 
 
+def is_autocast_enabled(device_type: str = "npu") -> bool:
+    """With no device, PyTorch's means CUDA."""
+    return torch.is_autocast_enabled(to_npu(device_type))
+
+
+def set_autocast_enabled(*args: Any, **kwargs: Any) -> None:
+    device = ["npu"] if len(args) + len(kwargs) == 1 else []
+    call_with_npu_devices(torch.set_autocast_enabled, *device, *args, **kwargs)
+
+
 def cuda(
     tensor: torch.Tensor,
     device: Any = None,

@@ -31,8 +31,9 @@ def programs(module: str) -> bool:
 
 @functools.cache
 def programs_and_layers(module: str) -> bool:
-    """`torch.nn` passes its caller's device on."""
-    return programs(module) or module.startswith("torch.nn.")
+    """These parts of PyTorch pass on their caller's device, or call a method for it."""
+    passing_on = ("torch.nn.", "torch.signal.", "torch.utils._pytree")
+    return programs(module) or module.startswith(passing_on)
 
 
 class Redirected:

@@ -37,10 +37,7 @@ _FACTORIES = """
     zeros_like
 """
 _TAKE_DEVICES = {
-    torch: """
-        get_autocast_dtype get_device_module is_autocast_enabled set_autocast_dtype
-        set_autocast_enabled set_default_device
-    """,
+    torch: "get_autocast_dtype get_device_module set_autocast_dtype set_default_device",
     torch.amp: "custom_bwd custom_fwd",
     torch.fft: "fftfreq rfftfreq",
     torch.random: "fork_rng",
@@ -141,7 +138,14 @@ def _redirect_devices() -> None:
     devices.TYPE_NAMES.add("cuda")
     _adapt(torch, _FACTORIES, with_npu_devices, programs_and_layers)
     _adapt(torch, "Event Generator Stream", arguments.class_with_npu_devices)
-    redirect(torch, {"load": arguments.load})
+    redirect(torch, _taken_from(arguments, "load is_autocast_enabled set_autocast_enabled"))
+    redirect(
+        torch,
+        {
+            "get_autocast_gpu_dtype": npu.get_autocast_dtype,
+            "set_autocast_gpu_dtype": npu.set_autocast_dtype,
+        },
+    )
     for module, names in _TAKE_DEVICES.items():
         _adapt(module, names, with_npu_devices)
 
@@ -149,6 +153,8 @@ def _redirect_devices() -> None:
     methods["cuda"] = arguments.cuda
     for name, method in methods.items():
         redirect_method(torch.Tensor, name, method, programs_and_layers)
+    # Lazy layers know the methods that they allow by identity.
+    torch.nn.UninitializedParameter._allowed_methods.append(torch.Tensor.to)  # type: ignore[attr-defined]
     torch.Tensor.is_cuda = property(_is_cuda)  # type: ignore[assignment]
     storages: tuple[Any, ...] = (torch.UntypedStorage, torch.TypedStorage)
     for storage in storages:
