@@ -150,6 +150,21 @@ def test_another_thread_and_compiled_code_are_watched(side):
         double(x)
 
 
+def test_compiled_code_may_read_one_part_while_another_is_written(side):
+    x, first_row = settled(2, 8), torch.compile(lambda x: x[0] * 2)
+    first_row(x), npu.synchronize()
+    with npu.stream(side):
+        x[1].fill_(1)
+    assert first_row(x).tolist() == [0] * 8
+
+
+def test_an_inner_block_leaves_strict_mode_on():
+    with strict.enabled():
+        pass
+    with pytest.raises(StrictModeError, match="float64"):
+        settled(1).double()
+
+
 def test_a_replay_races_like_the_operators_in_it(side):
     x, graph = settled(8), npu.NPUGraph()
     with npu.graph(graph):
@@ -229,6 +244,26 @@ def test_other_writes_to_pinned_memory_are_allowed():
     host[:, 0].copy_(x + 1, non_blocking=True)
     npu.synchronize()
     assert host[0, :2].tolist() == [1, 3]
+    host.copy_(host.npu(non_blocking=True) + 1)
+    assert host[0, :2].tolist() == [2, 4]
+
+
+def test_a_tensor_may_go_to_pinned_memory_and_back_with_no_wait(hold):
+    x, host = settled(8) + 1, torch.zeros(8).pin_memory()
+    gate = hold()
+    back = host.copy_(x, non_blocking=True).npu(non_blocking=True)
+    gate.open()
+    assert back.tolist() == [1] * 8
+
+
+def test_a_pinned_source_must_outlast_its_replay():
+    x, host, graph = settled(8), torch.zeros(8).pin_memory(), npu.NPUGraph()
+    with npu.graph(graph):
+        x.copy_(host, non_blocking=True)
+    graph.replay(), npu.synchronize(), host.fill_(1)
+    graph.replay(), host.fill_(2)
+    with pytest.raises(StrictModeError, match=r"a replay at .* reads a pinned tensor"):
+        graph.replay()
 
 
 @pytest.mark.parametrize("allocate", [torch.empty, torch.ones, torch.arange])
@@ -289,6 +324,11 @@ def test_training_with_mixed_precision_and_a_loader_is_silent():
         scaler.scale(loss).backward()
         scaler.step(optimizer), scaler.update(), optimizer.zero_grad()
     assert "npu:0" in str(model.weight) and loss.cpu().double().isfinite()
+
+
+def test_counting_the_tokens_of_experts_is_silent():
+    experts = torch.arange(3 * 257, device="npu").remainder(257).int()
+    assert torch.histc(experts, 256, 0, 255).tolist() == [3] * 256
 
 
 def attend(rows=2, heads=2, key_heads=2, size=16, dtype=torch.half, page=0, **more):

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 
 from anynpu.native import core
 from anynpu.ops.attention.inference import operators
-from anynpu.strict import attention, replays
+from anynpu.strict import attention, collectives, replays
 from anynpu.strict.errors import StrictModeError
 from anynpu.strict.watcher import Watcher
 
@@ -20,8 +20,11 @@ __all__ = ["StrictModeError", "enable", "enabled"]
 @contextlib.contextmanager
 def enabled() -> Iterator[None]:
     """Work that was submitted before the block is taken to be complete."""
+    if attention.check_limits in operators.extra_checks:  # it is on already, and must stay so
+        yield
+        return
     watcher = Watcher()
-    with replays.shown_to(watcher):
+    with replays.shown_to(watcher), collectives.shown_to(watcher):
         operators.extra_checks.append(attention.check_limits)
         core.set_observer(watcher)
         try:

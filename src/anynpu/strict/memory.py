@@ -5,7 +5,7 @@ import weakref
 from typing import NamedTuple
 
 from anynpu.strict.errors import StrictModeError
-from anynpu.strict.order import Moment, Order, name_of
+from anynpu.strict.order import Moment, Order, hccl_stream, name_of
 from anynpu.strict.views import Region, StreamKey, View
 
 _MOST_REGIONS = 64  # of one storage, for each stream
@@ -23,6 +23,7 @@ class Block:
     def __init__(self, view: View, home: StreamKey | None, recorded: set[StreamKey]) -> None:
         self.base, self.size = view.base, view.storage.nbytes()
         self.home, self.recorded = home, recorded
+        self.is_on_host = view.is_on_host
         self.history: dict[StreamKey, dict[Use, Moment]] = {}
         self.storage: weakref.ref
 
@@ -65,6 +66,13 @@ class Memory:
         if len(own) > _MOST_REGIONS:
             del own[next(iter(own))]
 
+    def is_being_written(self, block: Block) -> bool:
+        return any(
+            use.writes and not self._order.is_finished(moment)
+            for uses in block.history.values()
+            for use, moment in uses.items()
+        )
+
     def record_stream(self, base: int, stream: StreamKey) -> None:
         self._recorded[base].add(stream)
 
@@ -90,9 +98,11 @@ class Memory:
             if self._order.precedes(then, now.stream):
                 return  # and so do all before it
             if (use.writes or other.writes) and use.region.surely_overlaps(other.region):
+                is_collective = then.stream == hccl_stream(then.stream[0])
                 raise StrictModeError(
                     f"a race between streams. {then}, {_verb(other)} a tensor that {now}, "
-                    f"{_verb(use)}. Order them with wait_stream or an event."
+                    f"{_verb(use)}. Order them with "
+                    + ("the work's wait()." if is_collective else "wait_stream or an event.")
                 )
 
     def _bury(self, key: int) -> None:
@@ -104,7 +114,8 @@ class Memory:
             block = self._dead.popleft()
             if block.home is None:
                 continue
-            for stream in block.history.keys() - block.recorded - {block.home}:
+            safe = {block.home, hccl_stream(block.home[0]), *block.recorded}
+            for stream in block.history.keys() - safe:
                 freed = self._freed.setdefault(block.home, collections.deque(maxlen=_MOST_FREED))
                 freed.append(_Freed(block.size, next(reversed(block.history[stream].values()))))
 

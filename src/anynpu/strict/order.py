@@ -12,6 +12,7 @@ from anynpu.strict.views import StreamKey
 
 # Stands for every ExternalEvent at once. A replay may wait for one before it is recorded.
 _FLAGS = (-1, -1)
+_HCCL = -2
 # The last task of each stream that is known to be over. `|` takes the later of two.
 Clock = Counter[StreamKey]
 
@@ -28,8 +29,15 @@ class Moment(NamedTuple):
         return f"{self.task} at {self.line}, on {name_of(self.stream)}"
 
 
+def hccl_stream(device: int) -> StreamKey:
+    """On a card, collectives have streams of their own. One stands for all of a device's."""
+    return device, _HCCL
+
+
 def name_of(stream: StreamKey) -> str:
-    return f"{f'stream {stream[1]}' if stream[1] else 'the default stream'} of npu:{stream[0]}"
+    device, number = stream
+    name = {0: "the default stream", _HCCL: "hccl's stream"}.get(number, f"stream {number}")
+    return f"{name} of npu:{device}"
 
 
 class Order:

@@ -73,11 +73,11 @@ def shown_to(watcher: Watcher) -> Iterator[None]:
         ]:
             original = getattr(owner, name)
             patches.callback(setattr, owner, name, original)
-            setattr(owner, name, _after(hook, original))
+            setattr(owner, name, _preceded_by(hook, original))
         yield
 
 
-def _after(hook: Callable[..., None], original: Callable[..., Any]) -> Callable[..., Any]:
+def _preceded_by(hook: Callable[..., None], original: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(original)
     def hooked(*args: Any, **kwargs: Any) -> Any:
         hook(*args, **kwargs)

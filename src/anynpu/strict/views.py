@@ -13,7 +13,8 @@ from anynpu.native import core
 StreamKey = tuple[int, int]  # a device and a stream's id on it
 
 _INDEXES_ITS_FIRST_INPUT = re.compile(r"index|scatter|gather|embedding|take|put|masked_")
-_KNOWN_TASKS = ("aten::", "anynpu::", "hccl::", "torch.compile", "A package's run")
+_COMPILED_TASKS = ("torch.compile", "A package's run")
+_KNOWN_TASKS = ("aten::", "anynpu::", "hccl::", *_COMPILED_TASKS)
 _MOST_WORK = 10**5
 
 
@@ -77,6 +78,8 @@ def region_of(view: View, indexed: bool = False) -> Region:
 def is_indexed(task: str, position: int, view: View, writes: bool) -> bool:
     if task == "anynpu::attend":
         return len(view.sizes) == 5  # keys and values, of which the lengths and the table pick some
+    if task in _COMPILED_TASKS:
+        return True  # it gets a whole tensor, whichever part it uses
     if not task.startswith("aten::"):
         return writes and not task.startswith("hccl::")  # perhaps one row of a cache
     return position == 0 and bool(_INDEXES_ITS_FIRST_INPUT.search(task))

@@ -4,7 +4,7 @@ import os
 import re
 import sys
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +16,7 @@ from anynpu.graphs.source import caller
 from anynpu.strict import views
 from anynpu.strict.errors import StrictModeError
 from anynpu.strict.memory import Block, Memory, Use
-from anynpu.strict.order import Order
+from anynpu.strict.order import Moment, Order, hccl_stream
 from anynpu.strict.pinned import PinnedSources
 from anynpu.strict.views import StreamKey, View
 
@@ -64,18 +64,13 @@ class Watcher:
         self.thread.waits = is_masked or is_blocking_copy or bool(_READS_BACK.match(task))
         self.thread.input_storages = [id(view.storage) for _, view in given]
         with self._lock:
-            uses = list(self._uses(task, given, writes, shares_host))
-            if task.startswith("hccl::") and task.endswith(".wait"):
-                for started_on in {each for block, _ in uses for each in block.history}:
-                    self._order.follow(stream, started_on)
+            if task.startswith("hccl::"):
+                return self._communicate(task, stream, given, writes)
             now = self._order.advance(stream, task, caller())
-            for block, use in uses:
-                self._memory.use(block, use, now)
-            for position, view in on_host if shares_host else ():
+            for position, view in on_host:
                 if position in writes:  # the device may overwrite it, in stream order
-                    self._settle_copies_from(view, now.line)
-                elif stream not in self._calling_back:
-                    self._pinned.start_copy(view, now)
+                    self._settle_copies_from(view.base, now.line)
+            self._apply(self._uses(task, given, writes, shares_host), now)
 
     def after(self, task: str, stream: StreamKey, outputs: Fields) -> None:
         made = _checked(task, outputs)
@@ -135,12 +130,12 @@ class Watcher:
 
     def replayed(self, stream: StreamKey, uses: Uses) -> None:
         with self._lock:
-            now = self._order.advance(stream, "a replay", caller())
-            for block, use in list(uses):
-                if block.storage() is None:
-                    del uses[block, use]  # a temporary of the capture
-                else:
-                    self._memory.use(block, use, now)
+            for temporary in [each for each in uses if each[0].storage() is None]:
+                del uses[temporary]
+            self._apply(uses, self._order.advance(stream, "a replay", caller()))
+
+    def collectives_finished(self, device: int) -> None:
+        self.stream_finished(hccl_stream(device))
 
     def called_back(self, stream: StreamKey) -> None:
         """A callback may touch what came before it, and fill the source of a later copy."""
@@ -165,8 +160,33 @@ class Watcher:
                 region = views.region_of(view, views.is_indexed(task, position, view, is_written))
                 yield self._memory.block_of(view), Use(region, is_written)
 
-    def _settle_copies_from(self, view: View, line: str) -> None:
-        self._pinned.settle(lambda copy: copy.source.base == view.base, line)
+    def _apply(self, uses: Iterable[tuple[Block, Use]], now: Moment) -> None:
+        for block, use in uses:
+            self._memory.use(block, use, now)
+            if not block.is_on_host or (storage := block.storage()) is None:
+                continue
+            if use.writes:
+                self._settle_copies_from(block.base, now.line)
+            # Only if nothing but the host can change it does a change show a mistake.
+            elif now.stream not in self._calling_back and not self._memory.is_being_written(block):
+                self._pinned.start_copy(storage, use.region, now)
+
+    def _communicate(
+        self, task: str, stream: StreamKey, given: list[tuple[int, View]], writes: list[int]
+    ) -> None:
+        """A collective is one task if it blocks, and otherwise a `.start` and a `.wait`."""
+        own = hccl_stream(stream[0])
+        end = (own, *(view.base + view.offset for _, view in given[:1]))  # as an event's name
+        if not task.endswith(".wait"):
+            self._order.follow(own, stream)
+            now = self._order.advance(own, task.removesuffix(".start"), caller())
+            self._apply(self._uses(task, given, writes, False), now)
+            self._order.record(end, own)
+        if not task.endswith(".start"):
+            self._order.wait(end, stream)
+
+    def _settle_copies_from(self, base: int, line: str) -> None:
+        self._pinned.settle(lambda copy: copy.base == base, line)
 
     def _settle_finished_copies(self) -> None:
         if self._pinned:

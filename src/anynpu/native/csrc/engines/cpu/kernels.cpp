@@ -92,7 +92,11 @@ std::tuple<Tensor, Tensor> dropout(const Tensor& input, double p, std::optional<
 // A GPU counts integers too, and mixture-of-experts models rely on that off the CPU.
 Tensor histogram(const Tensor& input, int64_t bins, const at::Scalar& min, const at::Scalar& max) {
   bool integral = at::isIntegralType(input.scalar_type(), /*includeBool=*/false);
-  Tensor values = integral ? input.to(at::kDouble) : input;
+  // Strict mode would take float64 for the caller's, so it is used only where float32 is inexact.
+  double low = min.toDouble(), high = max.toDouble();
+  bool small =
+      low < high && std::max({double(input.numel()), -low, high, (high - low) * bins}) < 0x1p24;
+  Tensor values = integral ? input.to(small ? at::kFloat : at::kDouble) : input;
   Tensor counts = values.new_empty({std::max<int64_t>(bins, 0)});
   return at::histc_out(counts, values, bins, min, max).to(input.scalar_type());
 }
