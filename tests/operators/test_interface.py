@@ -4,6 +4,7 @@ import inspect
 
 import pytest
 import torch
+from torch.autograd import forward_ad
 from torch.utils._pytree import tree_leaves
 
 import torch_npu
@@ -129,6 +130,9 @@ def test_separate_results_for_groups_that_are_on_the_device():
     options = {"group_list": torch.tensor([2, 3], device="npu"), "group_list_type": 1}
     results = torch_npu.npu_grouped_matmul([x], [weight], group_type=0, **options)
     torch.testing.assert_close(results, [x[:2] @ weight[0], x[2:] @ weight[1]])
+    refusal = pytest.raises(RuntimeError, match=r"npu_grouped_matmul: .* Use split_item 2 or 3")
+    with refusal, torch.npu.graph(torch.npu.NPUGraph()):
+        torch_npu.npu_grouped_matmul([x], [weight], group_type=0, **options)
 
 
 def test_a_format_stays_with_the_storage():
@@ -181,6 +185,42 @@ def test_autograd_notices_a_write(name):
     assert case.run() is case.args[0]
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         product.backward()
+
+
+@pytest.mark.parametrize("backend", [None, "aot_eager"])
+@pytest.mark.parametrize("rows", [slice(None), slice(2)], ids=["whole", "view"])
+def test_no_gradient_flows_through_a_tensor_that_was_written(rows, backend):
+    def overwrite(x):
+        whole = 2 * x
+        target = whole if rows.stop is None else whole[rows]
+        torch_npu.npu_scatter_nd_update_(target, first, zeros)
+        return (whole + x).sum()
+
+    x = torch.ones(3, 1, device="npu", requires_grad=True)
+    first, zeros = torch.zeros(1, 1, dtype=torch.int64, device="npu"), torch.zeros(1, 1).npu()
+    with pytest.warns(UserWarning, match="npu_scatter_nd_update_ has no backward pass"):
+        total = (torch.compile(overwrite, backend=backend) if backend else overwrite)(x)
+        total.backward()
+    assert total.item() == 7
+    assert x.grad.flatten().tolist() == [1, 1, 1 if rows.stop is None else 3]
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        torch_npu.npu_swiglu,
+        lambda x: torch_npu.npu_gemma_rms_norm(x, x[0, 0])[0],
+        lambda x: torch_npu.npu_fusion_attention(x, x, x, 1, "BSH")[0],
+    ],
+)
+def test_a_tangent_is_refused_rather_than_lost(function):
+    x = torch.randn(1, 2, 4, device="npu")
+    with pytest.raises(NotImplementedError, match="no forward-mode derivative"):
+        torch.func.jvp(function, (x,), (x,))
+    with forward_ad.dual_level():
+        function(x)
+        with pytest.raises(NotImplementedError, match="no forward-mode derivative"):
+            function(forward_ad.make_dual(x, x))
 
 
 @over(MAIN)

@@ -58,6 +58,17 @@ def test_strided_inputs(case, arrange):
     check(case, torch.bfloat16, arrange)
 
 
+@over([label for label in CASES if "cache" not in label and not CASES[label].name.endswith("_")])
+def test_results_are_contiguous_as_on_a_card(case):
+    def column_major(tensor):
+        axes = tuple(range(tensor.dim()))[::-1]
+        return tensor.permute(axes).contiguous().permute(axes)
+
+    results = case.on_npu().mapped(column_major).run()
+    assert all(each.is_contiguous() for each in tree_leaves(results))
+    assert_matches(case, results, case.exact(torch.float32).expected(), torch.float32)
+
+
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @over(WITH_BACKWARD)
 def test_gradients(case, dtype):

@@ -35,7 +35,7 @@ def npu_geglu(
     left, right = _halves(self, axis)
     plain, activated = (right, left) if activate_left else (left, right)
     gate = F.gelu(activated, approximate="tanh" if approximate else "none")
-    return plain * gate, gate
+    return (plain * gate).contiguous(), gate.contiguous()
 
 
 @forward_only_operator

@@ -50,6 +50,8 @@ class Checks:
         repeats = 0 in steps and any(tensor.size(i) > 1 for i, n in enumerate(steps) if not n)
         if repeats and tensor.numel():
             self.fail(f"{name} must not repeat its elements, but has strides {steps}")
+        if tensor.is_conj() or tensor.is_neg():
+            self.fail(f"{name} must not be a conjugated or negated view")
 
     def same_float_dtype(self, **tensors: Tensor) -> None:
         dtypes = {tensor.dtype for tensor in tensors.values()}

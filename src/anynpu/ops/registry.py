@@ -11,6 +11,7 @@ from typing import Any, ParamSpec, TypeVar, cast
 import torch
 from torch._library import simple_registry
 from torch._subclasses.functional_tensor import FunctionalTensorMode
+from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 
 from anynpu import engines
@@ -295,6 +296,8 @@ def _kernel_caller(function: Callable[_P, _R], is_native: bool) -> Callable[_P, 
 
     @functools.wraps(function)
     def call(*args: _P.args, **kwargs: _P.kwargs) -> _R:
+        if forward_ad._current_level >= 0:
+            gradients.refuse_tangents(function.__name__, args)
         return operator()(*args, **kwargs)
 
     return call

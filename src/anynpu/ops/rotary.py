@@ -33,7 +33,7 @@ def npu_rotary_mul(
     if rotate is not None:
         check.shaped("rotate", rotate, (self.size(-1),) * 2)
         wide = self.float()
-        return (wide * r1).addcmul(wide @ rotate.float(), r2).to(self.dtype)
+        return (wide * r1).addcmul(wide @ rotate.float(), r2).to(self.dtype).contiguous()
     adjacent = rotary_mode == "interleave"
     if is_recorded(self, r1, r2):
         return _Rotation.apply(self, r1, r2, adjacent)

@@ -23,6 +23,7 @@ def npu_top_k_top_p(logits: Tensor, p: Tensor | None = None, k: Tensor | None = 
     rows, choices = logits.shape
     _check.shaped("p", p, (rows,))
     _check.shaped("k", k, (rows,))
+    logits = logits.contiguous()
     if not choices or (p is None and k is None):
         return logits.clone()
 

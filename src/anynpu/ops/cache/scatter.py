@@ -24,7 +24,7 @@ def npu_scatter_nd_update_(self: Written, indices: Tensor, updates: Tensor) -> W
 @forward_only_operator
 def npu_scatter_nd_update(self: Tensor, indices: Tensor, updates: Tensor) -> Tensor:
     """`npu_scatter_nd_update_` on a copy."""
-    return _scatter_nd("npu_scatter_nd_update", self.clone(), indices, updates)
+    return _scatter_nd("npu_scatter_nd_update", _copy(self), indices, updates)
 
 
 @forward_only_operator
@@ -36,7 +36,11 @@ def scatter_update_(self: Written, indices: Tensor, updates: Tensor, axis: int) 
 @forward_only_operator
 def scatter_update(self: Tensor, indices: Tensor, updates: Tensor, axis: int) -> Tensor:
     """`scatter_update_` on a copy."""
-    return _scatter_along("scatter_update", self.clone(), indices, updates, axis)
+    return _scatter_along("scatter_update", _copy(self), indices, updates, axis)
+
+
+def _copy(tensor: Tensor) -> Tensor:
+    return tensor.clone(memory_format=torch.contiguous_format)
 
 
 def _checked(caller: str, target: Tensor, indices: Tensor, updates: Tensor) -> Checks:
@@ -78,11 +82,12 @@ def _scatter_along(
     check.between(f"the size of updates along axis {axis}", length, 0, target.size(axis))
 
     entries = torch.arange(batch, dtype=indices.dtype, device=indices.device)
-    places = torch.stack([entries, indices], 1)
     if length != 1:
+        starts = indices.unsqueeze(1)
         steps = torch.arange(length, dtype=indices.dtype, device=indices.device)
-        places = places[:, None].repeat(1, length, 1)
-        places[..., 1] += steps * (indices >= 0)[:, None]
+        indices = (starts + steps).masked_fill_(starts < 0, -1)
+        entries = entries.unsqueeze(1).expand(batch, length)
+    places = torch.stack([entries, indices], -1)
     rows = updates.movedim(axis, 1).flatten(0, 1)
     write_rows(caller, target.movedim(axis, 1), places.view(batch * length, 2), rows)
     return target

@@ -75,6 +75,7 @@ def npu_moe_gating_top_k(
     if group_select_mode == 1 and size < 2 and k_group < group_count:
         check.fail(f"group_select_mode 1 needs 2 experts in a group, but a group has {size}")
 
+    x = x.contiguous()
     p = x.softmax(1, dtype=torch.float32) if norm_type == _SOFTMAX else x.float().sigmoid()
     scores = p.detach() if bias is None else p.detach() + bias.detach()
     if k_group < group_count:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from anynpu.native import core
 from anynpu.ops import dtypes
 from anynpu.ops.checks import FLOATS, INDICES, Checks
 from anynpu.ops.matmul import products, weights
@@ -76,8 +77,9 @@ def npu_grouped_matmul(
 
     `group_type` -1 pairs the lists up, 0 splits the rows of one x, and 2 splits K, which gives
     (E, M, N). `group_list` holds running totals, or by `group_list_type`, counts (1) or rows of
-    (group, count) (2). Rows past the last group are 0. `split_item` 0 and 1 give a result for each
-    group, and 2 and 3 give one. `act_type` is relu (1), tanh gelu (2), fast gelu (4) or silu (5).
+    (group, count) (2). A Python list always holds totals. Rows past the last group are 0.
+    `split_item` 0 and 1 give a result for each group, and 2 and 3 give one. `act_type` is relu (1),
+    tanh gelu (2), fast gelu (4) or silu (5).
     """
     _check.left_at_default(
         offset=not offset,
@@ -127,12 +129,11 @@ def npu_grouped_matmul(
     layers, ends = _separate(layers), []
     if splits and group_list is not None and group_type != _PAIRED:
         ends = _ends_on_host(group_list, group_list_type)
-        if len(ends) == len(layers):
-            inputs = _rows_of_groups(inputs[0], ends)
-    if len(inputs) != len(layers) or (ends and len(ends) != len(layers)):
+        inputs = _rows_of_groups(inputs[0], ends)
+    if len(inputs) != len(layers):
         _check.fail(
             f"x, or else group_list, must have an entry for each of {len(layers)} weights, but "
-            f"they have {len(x)} and {len(ends)}"
+            f"has {len(inputs)}"
         )
     each = [_multiply(a, b, act_type, dtype) for a, b in zip(inputs, layers, strict=True)]
     return [_joined(each, x[0].size(0) - ends[-1] if ends else 0)] if joins else each
@@ -259,6 +260,11 @@ def _by_depth(x: Tensor, weight: Tensor, groups: Tensor | Sequence[int], kind: i
 def _ends_on_host(groups: Tensor | Sequence[int], kind: int) -> list[int]:
     """The shapes of separate results depend on the list, so a tensor has to be read."""
     if isinstance(groups, Tensor):
+        if core.is_capturing():
+            _check.fail(
+                "a result for each group cannot be captured if group_list is a tensor, since their "
+                "shapes depend on it. Use split_item 2 or 3"
+            )
         return (groups.cumsum(0) if kind == products.COUNTS else groups).tolist()
     return list(groups)
 
