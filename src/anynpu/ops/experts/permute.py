@@ -121,6 +121,6 @@ class _Combine(torch.autograd.Function):
             grad_rows = grad_rows.index_add_(0, targets, terms.flatten(0, 1))[:count]
         if rows is not None and count:
             picked = F.embedding(torch.where(exists, places, 0), rows)
-            dots = picked.float().mul_(grad).sum(2)
+            dots = (picked * grad.float()).sum(2)
             grad_weights = torch.where(exists, dots, 0).to(weights.dtype)
         return grad_rows, None, grad_weights
