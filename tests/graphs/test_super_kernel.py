@@ -326,6 +326,7 @@ def test_graphs_that_shared_a_pool_still_share_their_intermediates():
     for _ in range(3):
         graphs.append(capture(lambda: x.cumsum(0).cumsum(0)[-8:].sin().cos(), pool=pool))
         optimize(graphs[-1][0])
+        gc.collect()  # a run in eager PyTorch leaves a cycle
         npu.empty_cache()
         reserved.append(npu.memory_reserved())
     assert reserved[2] - reserved[0] < x.nbytes
