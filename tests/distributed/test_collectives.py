@@ -245,7 +245,12 @@ def test_messages_on_gloo_need_no_order_no_wait_and_no_source(rank, size):
     dist.isend(torch.ones(1).npu(), after)
     assert dist.recv(torch.zeros(1).npu()) == before
     with pytest.raises(ValueError, match="cannot be its own peer"):
-        dist.isend(torch.ones(1).npu(), rank)
+        dist.batch_isend_irecv(
+            [dist.P2POp(dist.isend, torch.ones(1).npu(), peer) for peer in (after, rank)]
+        )
+    dist.isend(torch.full([1], 7.0).npu(), after)
+    dist.recv(tensor := torch.zeros(1).npu(), before)
+    assert tensor.item() == 7, "no part of that batch was sent"
 
 
 @pytest.mark.usefixtures("several")
@@ -277,6 +282,20 @@ def test_destroying_a_group_delivers_its_last_messages(rank, size):
         dist.recv(tensor, 0, group)
         assert tensor.tolist() == [1, 1]
     dist.destroy_process_group(group)
+
+
+@pytest.mark.usefixtures("several")
+@on_ranks
+def test_on_gloo_a_destroyed_group_leaves_nothing_to_wait_for(rank, size):
+    if backend_of().transport != "gloo":
+        return
+    group = dist.new_group()
+    work = dist.irecv(torch.zeros(1).npu(), group=group)
+    dist.destroy_process_group(group)
+    assert work.is_completed()
+    torch.npu.synchronize()
+    with pytest.raises(dist.DistBackendError):
+        work.wait()
 
 
 @pytest.mark.parametrize("module", ["npu", "accelerator"])
@@ -382,6 +401,7 @@ def test_bad_arguments_are_refused_before_anything_is_sent(rank, size):
         "SUM does not take torch.int16": lambda: dist.all_reduce(x.short()),
         "has ranks 0 to": lambda: world.broadcast(x, size),
         "send: the group has": lambda: world.send([x], -1, 0),
+        "recv: the group has": lambda: dist.batch_isend_irecv([dist.P2POp(dist.irecv, x, size)]),
         "output_split_sizes must be": lambda: dist.all_to_all_single(rows, rows, [2] * size),
         "has room for": lambda: dist.all_to_all_single(rows, rows[:, :1]),
     }

@@ -84,6 +84,9 @@ class ProcessGroupHCCL(_Base):
         device = (calls[0].outputs or calls[0].inputs)[0].device
         for call in calls:
             checks.operands(call, device)
+            # No sooner: an error inside a batch leaves it open, and it swallows all later calls.
+            if call.peer is not None:
+                checks.rank(call.name, call.peer, self.size())
             if "reduce" in call.name and call.options.reduceOp.op == dist.ReduceOp.PREMUL_SUM:
                 factor = float(call.options.reduceOp.__getstate__()[1])  # it may be on npu
                 call.options.reduceOp = dist._make_nccl_premul_sum(factor)
@@ -172,12 +175,9 @@ class ProcessGroupHCCL(_Base):
         return self._submit(Call("all_to_all_single", [output], [input], options, (received, sent)))
 
     def _send(self, tensors: list[Tensor], peer: int, tag: int) -> Work | None:
-        checks.rank("send", peer, self.size())
         return self._submit(Call("send", [], [checks.only("send", tensors)], peer=peer, tag=tag))
 
     def _recv(self, tensors: list[Tensor], peer: int | None, tag: int) -> Work | None:
-        if peer is not None:
-            checks.rank("recv", peer, self.size())
         return self._submit(Call("recv", [checks.only("recv", tensors)], [], peer=peer, tag=tag))
 
     def _shares(

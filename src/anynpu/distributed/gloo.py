@@ -13,7 +13,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent import futures
 from datetime import timedelta
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -52,12 +52,23 @@ class Transfer(futures.Future):
         return self.result()
 
     def run(self, job: Callable[[], int | None]) -> None:
-        try:
-            result = job()
-        except Exception as error:
-            self.set_exception(error)
-        else:
-            self.set_result(result)
+        with contextlib.suppress(futures.InvalidStateError):  # it was abandoned meanwhile
+            try:
+                result = job()
+            except Exception as error:
+                self.set_exception(error)
+            else:
+                self.set_result(result)
+
+    def abandon(self) -> None:
+        with contextlib.suppress(futures.InvalidStateError):  # it is over
+            self.set_exception(dist.DistBackendError("hccl: the group was destroyed during a recv"))
+
+
+class _Messenger(NamedTuple):
+    thread: threading.Thread
+    name: str  # of what it waits for
+    transfer: Transfer
 
 
 class Gloo:
@@ -67,7 +78,7 @@ class Gloo:
         # One thread takes the collectives in order, as a stream would. Each message has its own.
         self._jobs: queue.Queue[Callable[[], None] | None] = queue.Queue()
         self._worker = _started_thread(self._serve)
-        self._messengers: dict[threading.Thread, str] = {}  # with what each waits for
+        self._messengers: list[_Messenger] = []
         self._sent = itertools.count()
         _open.add(self)
 
@@ -79,6 +90,9 @@ class Gloo:
                 f"{calls[0].name}: when ranks share a GPU, a graph cannot capture a collective "
                 "inside compiled code. Call it outside the compiled function."
             )
+        for call in calls:
+            if call.peer == self._rank:
+                raise ValueError(f"{call.name}: rank {self._rank} cannot be its own peer")
         messages = [self._post(call) for call in calls if call.is_message]
         collectives = [call for call in calls if not call.is_message]
         if len(messages) == len(calls) == 1:
@@ -90,11 +104,9 @@ class Gloo:
             transfer.run(lambda: self._run(collectives, messages, contextlib.nullcontext()))
             return transfer
         work = functools.partial(self._run, collectives, messages, engines.current().fork_stream())
-        job = functools.partial(transfer.run, work)
-        if collectives:
-            self._jobs.put(job)
-        else:
-            self._start_messenger(job, "batch")
+        if not collectives:
+            return self._start_messenger("batch", work)
+        self._jobs.put(functools.partial(transfer.run, work))
         return transfer
 
     def set_timeout(self, timeout: timedelta) -> None:
@@ -108,13 +120,14 @@ class Gloo:
         self._jobs.put(None)
         self._worker.join()
         deadline = time.monotonic() + _SECONDS_FOR_LAST_SENDS
-        for messenger, name in self._messengers.items():
-            if name == "send":  # nobody need have waited for it
-                messenger.join(deadline - time.monotonic())
-        if any(messenger.is_alive() for messenger in self._messengers):
+        for messenger in self._messengers:
+            if messenger.name == "send":  # nobody need have waited for it
+                messenger.thread.join(deadline - time.monotonic())
+        if any(messenger.thread.is_alive() for messenger in self._messengers):
             self._disconnect()
         for messenger in self._messengers:
-            messenger.join(1)  # nothing interrupts a wait for a message from any rank
+            messenger.thread.join(1)  # nothing interrupts a wait for a message from any rank
+            messenger.transfer.abandon()
         self._gloo = None
         _open.remove(self)
 
@@ -150,8 +163,6 @@ class Gloo:
 
     def _post(self, call: Call) -> Transfer:
         """Posts a message at once, since they match in order."""
-        if call.peer == self._rank:
-            raise ValueError(f"{call.name}: rank {self._rank} cannot be its own peer")
         staged, stream = _staged(call), engines.current().fork_stream()
         with self._reporting(call):
             wait = getattr(self, f"_{call.name}")(staged)
@@ -163,14 +174,13 @@ class Gloo:
                 _deliver(call, staged)
             return source
 
-        transfer = Transfer()
-        self._start_messenger(functools.partial(transfer.run, finish), call.name)
-        return transfer
+        return self._start_messenger(call.name, finish)
 
-    def _start_messenger(self, job: Callable[[], None], name: str) -> None:
-        self._messengers = {
-            thread: each for thread, each in self._messengers.items() if thread.is_alive()
-        } | {_started_thread(job): name}
+    def _start_messenger(self, name: str, job: Callable[[], int | None]) -> Transfer:
+        transfer = Transfer()
+        new = _Messenger(_started_thread(functools.partial(transfer.run, job)), name, transfer)
+        self._messengers = [*(each for each in self._messengers if each.thread.is_alive()), new]
+        return transfer
 
     # The messages. Gloo aborts the process if one is too long, and lets a short one pass.
 
