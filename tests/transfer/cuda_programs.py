@@ -49,6 +49,9 @@ def devices_become_npu():
             nn.Linear(2, 2, device="meta").to_empty(device=cuda).weight,
             nn.LazyLinear(2).cuda(cuda)(x.to(cuda)),
             torch.signal.windows.hann(2, device=cuda),
+            torch.optim.swa_utils.AveragedModel(nn.Linear(2, 2), cuda).module.weight,
+            torch.nested.nested_tensor([x], device=cuda),
+            torch.testing.make_tensor(2, dtype=torch.float, device=cuda),
             x.untyped_storage().cuda(cuda),
         ]
         with torch.device(cuda):
@@ -101,6 +104,19 @@ def training_with_mixed_precision():
             scaler.step(optimizer)
             scaler.update()
         assert output.dtype == torch.half and scaler.get_scale() > 1 and losses[-1] < losses[0]
+
+
+def a_default_of_cuda_means_npu():
+    from torch.distributed.fsdp.sharded_grad_scaler import ShardedGradScaler
+
+    x = torch.ones(1).cuda()
+    for kind in (torch.amp.GradScaler, ShardedGradScaler):
+        for scaler in (kind(init_scale=4.0), kind("cuda", 4.0)):
+            assert scaler.scale(x).item() == 4 and scaler._device == "npu"
+    assert torch.amp.GradScaler("cpu")._device == "cpu"
+    with torch.random.fork_rng(devices=[0]):
+        drawn = torch.rand_like(x)
+    assert torch.rand_like(x).equal(drawn)
 
 
 def autocast_with_no_device_means_npu():
@@ -204,6 +220,7 @@ PROGRAMS = [
     devices_become_npu,
     checkpoints_load_onto_npu,
     training_with_mixed_precision,
+    a_default_of_cuda_means_npu,
     autocast_with_no_device_means_npu,
     graphs_and_the_profiler,
     compiled_code_is_redirected_too,

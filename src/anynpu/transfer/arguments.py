@@ -1,5 +1,6 @@
 """Rewrites CUDA's devices and backend in arguments. Dynamo traces these functions."""
 
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -38,6 +39,22 @@ def call_with_npu_devices(function: Callable[..., Any], /, *args: Any, **kwargs:
 def with_npu_devices(function: Callable[..., Any]) -> Callable[..., Any]:
     def call(*args: Any, **kwargs: Any) -> Any:
         return call_with_npu_devices(function, *args, **kwargs)
+
+    return call
+
+
+def with_npu_defaults(function: Callable[..., Any]) -> Callable[..., Any]:
+    """`with_npu_devices`, and a parameter whose default is "cuda" gets "npu" if it is left out."""
+    parameters = enumerate(inspect.signature(function).parameters.values())
+    defaults = [
+        (position, each.name)
+        for position, each in parameters
+        if isinstance(each.default, str) and each.default == "cuda"
+    ]
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        left_out = {name: "npu" for position, name in defaults if position >= len(args)}
+        return call_with_npu_devices(function, *args, **left_out | kwargs)
 
     return call
 

@@ -32,7 +32,7 @@ def programs(module: str) -> bool:
 @functools.cache
 def programs_and_layers(module: str) -> bool:
     """These parts of PyTorch pass on their caller's device, or call a method for it."""
-    passing_on = ("torch.nn.", "torch.signal.", "torch.utils._pytree")
+    passing_on = ("torch.nn.", "torch.optim.swa_utils", "torch.signal.", "torch.utils._pytree")
     return programs(module) or module.startswith(passing_on)
 
 

@@ -19,7 +19,7 @@ from anynpu.distributed import is_hccl_available
 from anynpu.distributed.backend import ProcessGroupHCCL
 from anynpu.profiler import interface as profiler
 from anynpu.transfer import arguments
-from anynpu.transfer.arguments import TENSOR_METHODS, with_hccl, with_npu_devices
+from anynpu.transfer.arguments import TENSOR_METHODS, with_hccl, with_npu_defaults, with_npu_devices
 from anynpu.transfer.callers import (
     Audience,
     programs,
@@ -40,7 +40,8 @@ _TAKE_DEVICES = {
     torch: "get_autocast_dtype get_device_module set_autocast_dtype set_default_device",
     torch.amp: "custom_bwd custom_fwd",
     torch.fft: "fftfreq rfftfreq",
-    torch.random: "fork_rng",
+    torch.nested: "as_nested_tensor nested_tensor",
+    torch.testing: "make_tensor",
     dist: "init_device_mesh",
     dist.device_mesh: "init_device_mesh",
 }
@@ -148,6 +149,7 @@ def _redirect_devices() -> None:
     )
     for module, names in _TAKE_DEVICES.items():
         _adapt(module, names, with_npu_devices)
+    _adapt(torch.random, "fork_rng", with_npu_defaults)
 
     methods = {name: with_npu_devices(getattr(torch.Tensor, name)) for name in TENSOR_METHODS}
     methods["cuda"] = arguments.cuda
@@ -170,7 +172,7 @@ def _is_cuda(tensor: torch.Tensor) -> bool:
 
 
 def _redirect_constructor(kind: Any) -> None:
-    redirect_method(kind, "__init__", with_npu_devices(kind.__init__), programs)
+    redirect_method(kind, "__init__", with_npu_defaults(kind.__init__), programs)
 
 
 def _redirect_distributed() -> None:
@@ -182,8 +184,9 @@ def _redirect_distributed() -> None:
         )
     _redirect_constructor(dist.DeviceMesh)
     _redirect_constructor(torch.nn.parallel.DistributedDataParallel)
-    wrapt.register_post_import_hook(_redirect_fsdp, "torch.distributed.fsdp")
+    _redirect_on_import("torch.distributed.fsdp", "FullyShardedDataParallel")
+    _redirect_on_import("torch.distributed.fsdp.sharded_grad_scaler", "ShardedGradScaler")
 
 
-def _redirect_fsdp(fsdp: Any) -> None:
-    _redirect_constructor(fsdp.FullyShardedDataParallel)
+def _redirect_on_import(module: str, kind: str) -> None:
+    wrapt.register_post_import_hook(lambda own: _redirect_constructor(getattr(own, kind)), module)
