@@ -205,6 +205,13 @@ def test_no_tokens(case):
     assert not result.any() if "compute" in case.name else len(result) == 0
 
 
+def test_probs_get_a_gradient_even_with_no_rows():
+    """Or a rank whose experts got no token would leave out its router's."""
+    rows, probs = (torch.ones(n, 2, device="npu", requires_grad=True) for n in (0, 1))
+    torch_npu.npu_moe_token_unpermute(rows, torch.arange(2).npu(), probs).sum().backward()
+    assert rows.grad.shape == (0, 2) and probs.grad.tolist() == [[0, 0]]
+
+
 def test_no_tokens_for_experts_with_a_capacity():
     case = CASES[f"{ROUTING}, capacity in a range"].mapped(lambda tensor: tensor[:0])
     rows, places, counts, scales = case.on_npu().run()

@@ -119,7 +119,9 @@ class _Combine(torch.autograd.Function):
             targets = torch.where(exists, places, count).flatten()
             grad_rows = grad.new_zeros(count + 1, grad.size(2))
             grad_rows = grad_rows.index_add_(0, targets, terms.flatten(0, 1))[:count]
-        if rows is not None and count:
+        if rows is not None and not count:
+            grad_weights = torch.zeros_like(weights)
+        elif rows is not None:
             picked = F.embedding(torch.where(exists, places, 0), rows)
             dots = (picked * grad.float()).sum(2)
             grad_weights = torch.where(exists, dots, 0).to(weights.dtype)
