@@ -28,6 +28,27 @@ def test_opcheck(label, request):
     torch.library.opcheck(overload, case.args, case.kwargs, test_utils=checks)
 
 
+@pytest.mark.parametrize(
+    "name",
+    [
+        *("_npu_reshape_and_cache", "npu_scatter_pa_kv_cache"),
+        *("_npu_paged_attention", "_npu_paged_attention_get_workspace"),
+    ],
+)
+def test_opcheck_with_a_paged_cache(name):
+    rows, pools = torch.randn(2, 3, 2, 16).npu(), torch.randn(2, 4, 16, 2, 16).npu()
+    key, value, *pools = (each.clone() for each in (*rows, *pools))
+    places = torch.tensor([3, 0, 2], dtype=torch.int32)
+    arguments = (key, value, *pools, places.npu())
+    if "attention" in name:
+        arguments = (key, *pools, 2, 2, 0.25, places[:, None].npu(), places + 1, value)
+    options = {"cache_mode": "Norm"} if "scatter" in name else {}
+    # What a workspace holds is undefined, and the last check compares it.
+    checks = OPCHECKS[:2] if "workspace" in name else OPCHECKS
+    operator = getattr(torch.ops.npu, name).default
+    torch.library.opcheck(operator, arguments, options, test_utils=checks)
+
+
 @over(CASES)
 def test_a_replay_reads_new_inputs(case):
     real = case.on_npu()

@@ -112,5 +112,7 @@ def _paged_attention(
 
 
 device_operator(
-    f"_npu_paged_attention_get_workspace({_ARGUMENTS}, Tensor out) -> Tensor", fake=workspace_like
+    f"_npu_paged_attention_get_workspace({_ARGUMENTS}, Tensor out) -> Tensor",
+    fake=workspace_like,
+    reads_host_tensors=True,
 )(workspace_like)
