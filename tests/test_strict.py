@@ -1,6 +1,7 @@
 """Each check has a program that fails it, and the same program put right."""
 
 import inspect
+import runpy
 import subprocess
 import sys
 import threading
@@ -397,3 +398,9 @@ def test_the_command_passes_arguments_and_is_strict_only_if_asked(tmp_path):
 def test_the_example_of_replaying_first_is_silent():
     done = run("--strict", "examples/replay_first.py")
     assert done.returncode == 0, done.stderr
+
+
+def test_the_example_of_generating_is_silent(monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", ["generate", "--random-weights", "--tokens=2", "--no-compile"])
+    runpy.run_path(str(ROOT / "examples/generate.py"), run_name="__main__")
+    assert "same tokens" in capsys.readouterr().out
