@@ -149,6 +149,8 @@ def test_views_and_writes_keep_their_meaning(function, expected):
     [
         (lambda x: x.div(0.1, rounding_mode="floor"), "round the quotient"),  # 1 // 0.1 is 9
         (lambda x: x.t().argmax(), "another order"),
+        (lambda x: x.bfloat16() == -10000, "without rounding"),
+        (lambda x: x.half() > x[0, 0], "without rounding"),
         (lambda x: x.expm1(), "kernel of its own"),
         (lambda x: torch.cat([x.view(torch.uint8)] * 2), "bytes"),
         (lambda x: torch.stack(x.view(-1).unbind()), "more than 16 inputs"),
@@ -157,6 +159,11 @@ def test_views_and_writes_keep_their_meaning(function, expected):
 def test_what_inductor_would_get_wrong_stays(function, reason):
     *_, last = tasks(check(lambda x: function(x.sin().neg()), randn(8, 8)))
     assert reason in last["args"]["Not Fused Because"]
+
+
+def test_comparisons_that_round_nothing_are_fused():
+    graph = check(lambda x, y: (x > 0, x == -torch.inf, x < y, y != 0.1), randn(8).half(), randn(8))
+    assert outline(graph) == "[gt eq lt ne]"
 
 
 def test_integers_are_promoted_as_they_were_at_the_capture(uncompiled):

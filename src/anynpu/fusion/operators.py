@@ -1,5 +1,7 @@
 """Which launches Inductor is given. It has code of its own for each, and computes the same."""
 
+from typing import Any
+
 import torch
 from torch.utils._pytree import tree_leaves
 
@@ -43,6 +45,7 @@ _UNINDEXED = POINTWISE | REDUCING | MOVING | DEFINED
 # Not `scatter`, for which Inductor would copy the whole tensor.
 INDEXING = frozenset({"embedding", "gather", "index", "index_copy", "index_put", "index_select"})
 
+_COMPARISONS = ("eq", "ge", "gt", "le", "lt", "ne")
 # Each element of a fused concatenation tries all of the inputs.
 _MOST_INPUTS = 16
 _META = torch.device("meta")
@@ -100,6 +103,8 @@ def _why_different(launch: Launch) -> str | None:
         and not launch.reads[0].as_vector()
     ):
         return "compiled code could number the elements in another order"
+    if kind in _COMPARISONS and _rounds_to_half(arguments["self"], arguments["other"]):
+        return "compiled code could compare without rounding to half precision"
     if kind in ("cat", "stack") and dtype in (torch.int8, torch.uint8):
         return "Inductor does not concatenate bytes"
     dtypes = {
@@ -114,6 +119,18 @@ def _why_different(launch: Launch) -> str | None:
     if kind in POINTWISE and is_promoted and dtype != torch.get_default_dtype():
         return "the default dtype has changed since the capture"
     return None
+
+
+def _rounds_to_half(*operands: Any) -> bool:
+    """Whether promotion changes one of the two, as it does the number in `half == 0.1`."""
+    given = [each.layout.empty(_META) if isinstance(each, View) else each for each in operands]
+    dtype = torch.result_type(*given)
+    return dtype in (torch.float16, torch.bfloat16) and any(
+        each.dtype != dtype
+        if torch.is_tensor(each)
+        else torch.tensor(each, dtype=dtype, device="cpu").item() != each
+        for each in given
+    )
 
 
 def indices_of(launch: Launch) -> list[View]:
