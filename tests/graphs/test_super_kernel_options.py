@@ -221,6 +221,16 @@ def test_constant_codegen(uncompiled, value, builds):
     assert len(uncompiled) == builds
 
 
+def test_an_overload_for_numbers_takes_one_as_an_argument(uncompiled):
+    """C++ calls these, as in the formulas of gradients."""
+    check(
+        lambda x: torch.ops.aten.add.Scalar(x, 1.5, 2).neg(),
+        randn(8),
+        options={"constant_codegen": 0},
+    )
+    assert [recipe.numbers for recipe in uncompiled] == [1]
+
+
 @pytest.mark.parametrize(("value", "kernels"), [(0, 3), (1, 1)])
 def test_task_breaker_bypass(value, kernels):
     x, given, taken = randn(8), torch.randn(8).pin_memory(), torch.empty(8).pin_memory()

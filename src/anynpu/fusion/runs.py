@@ -188,14 +188,13 @@ def _call(launch: Launch, part: Callable[[View], Part], numbers: list[float] | N
     dtype = launch.writes[0].dtype
     is_arithmetic = launch.kind in _ARITHMETIC and type(arguments["other"]) is float
     is_single = dtype in FLOATS and [each.dtype for each in launch.reads] == [dtype]
+    assert launch.op
+    names = [each.name for each in launch.op._schema.arguments if not each.kwarg_only]
+    # The overload that was captured may no longer fit the arguments.
+    function = launch.op.overloadpacket if launch.out_names else launch.op
     if numbers is not None and is_arithmetic and is_single:
         numbers.append(arguments["other"])
         arguments["other"] = Number(len(numbers) - 1, len(launch.writes[0].sizes))
-    assert launch.op
-    # The overload that was captured may no longer fit the arguments.
-    is_changed = launch.out_names or isinstance(arguments.get("other"), Number)
-    names = [each.name for each in launch.op._schema.arguments if not each.kwarg_only]
+        function, names = launch.op.overloadpacket, ["self", "other"]
     positional = [arguments.pop(name) for name in names if name in arguments]
-    return Call(
-        launch.op.overloadpacket if is_changed else launch.op, positional, arguments, results
-    )
+    return Call(function, positional, arguments, results)
