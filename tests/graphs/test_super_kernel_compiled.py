@@ -176,6 +176,20 @@ def test_a_run_reads_a_tensor_before_it_overwrites_it():
     assert len(super_kernels(check(step, *(randn(4, 4) for _ in "abc")))) == 1
 
 
+@pytest.mark.only_on("cpu", reason="only Inductor's C++ reshapes loops to fuse them")
+def test_a_write_in_a_reshaped_loop_follows_the_reads_of_its_tensor():
+    def step(a, b):
+        for each in (a, b):
+            each.copy_(each.clone())
+        b[3].add_(a[3].flip(0))
+        b[1:3].add_(b[2:].roll(1, 0))
+        column = a[:, 0].flip(0)
+        a[:, 2].zero_()
+        b[3].copy_(column)
+
+    assert len(super_kernels(check(step, randn(4, 4), randn(4, 4)))) == 1
+
+
 @pytest.mark.only_on("cpu", reason="only its kernels use the host's threads")
 def test_the_number_of_threads_may_grow_after_optimising(request, monkeypatch):
     request.addfinalizer(functools.partial(torch.set_num_threads, torch.get_num_threads()))

@@ -1,15 +1,17 @@
 """Super kernels on the cpu engine. A replay calls their C++ directly, without Python."""
 
 import ctypes
+import functools
 import types
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._ordered_set import OrderedSet
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from anynpu import engines
+from anynpu import engines, versions
 from anynpu.fusion import cache, inductor
 from anynpu.fusion.contract import Kernel
 from anynpu.fusion.products import ProductRecipe
@@ -43,8 +45,11 @@ def build_run(recipe: Recipe, index: int, early: bool) -> Kernel:
     device = engines.current().device(index)
     machine = engines.current().describe(index).name, torch.backends.cpu.get_cpu_capability()
     # Otherwise it may use as many as are set at a replay, with room for only these in a reduction.
-    settings = {"cpp.threads": torch.get_num_threads()}
-    key = recipe, machine, settings
+    threads = torch.get_num_threads()
+    settings: dict[str, Any] = {"cpp.threads": threads}
+    if versions.torch_version() < (2, 13):
+        settings["_pre_fusion_custom_pass"] = _keep_writes_behind_reads
+    key = recipe, machine, threads
     code = cache.stored(key, ".py", lambda: inductor.write(recipe, device, settings))
     calls = _Calls(inductor.load(code), [layout.empty(device) for layout in recipe.arguments])
     functions, sizes, written = calls.functions, calls.temporary_bytes, recipe.written
@@ -54,6 +59,22 @@ def build_run(recipe: Recipe, index: int, early: bool) -> Kernel:
         core.submit_functions(name, functions, tensors + temporaries, written)
 
     return Kernel(submit, code)
+
+
+def _keep_writes_behind_reads(nodes: list[Any]) -> list[Any]:
+    """When Inductor reshapes a loop to fuse it, it forgets which reads the loop must follow."""
+    from torch._inductor.dependencies import StarDep, WeakDep
+    from torch._inductor.scheduler import SchedulerNode
+
+    def reshape(node: SchedulerNode, **how: Any) -> None:
+        order = [each for each in node.read_writes.reads if isinstance(each, StarDep | WeakDep)]
+        SchedulerNode.recompute_size_and_body(node, **how)
+        restored = node.read_writes.with_read(OrderedSet(order))
+        node.set_read_writes(restored.rename(node.mutation_renames))
+
+    for node in nodes:
+        node.recompute_size_and_body = functools.partial(reshape, node)
+    return nodes
 
 
 class _Calls:
