@@ -1,5 +1,7 @@
 """When kernels are timed, and what happens if they cannot be."""
 
+import time
+
 import pytest
 import torch
 from torch._inductor import config
@@ -7,7 +9,7 @@ from torch._inductor import config
 import anynpu
 import torch_npu._inductor
 from anynpu.compiler.groups import report
-from anynpu.compiler.groups.cuda import tuning, variants
+from anynpu.compiler.groups.cuda import timing, tuning, variants
 
 from .programs import check, compile_once, dynamic, numbers
 
@@ -17,8 +19,8 @@ pytestmark = pytest.mark.only_on("cuda", reason="the cpu engine times nothing")
 @pytest.fixture(autouse=True)
 def timings(monkeypatch, tmp_path):
     """Gives the test records of its own, and lists what it times."""
-    timed, real = [], tuning.microseconds
-    monkeypatch.setattr(tuning, "microseconds", lambda *all: timed.append(all[1:]) or real(*all))
+    timed, real = [], tuning.Tuning.time
+    monkeypatch.setattr(tuning.Tuning, "time", lambda *all: timed.append(all[1:3]) or real(*all))
     monkeypatch.setattr(tuning.records, "cache_dir", lambda: str(tmp_path))
     monkeypatch.setattr(tuning.records, "_in_use", {})
     monkeypatch.setattr(report, "_notes", {})
@@ -51,6 +53,19 @@ def test_a_long_reduction_splits_and_a_short_one_does_not(timings):
     timings.clear()
     check_total(compiled)
     assert not timings
+
+
+def test_a_slow_launch_does_not_count_as_the_kernels_time():
+    x, delay = torch.ones(16, device="cuda"), 100
+
+    def launch():
+        end = time.perf_counter() + delay / 1e6
+        while time.perf_counter() < end:
+            pass
+        x.neg_()
+
+    # The least of several, since other tests share the GPU.
+    assert min(timing.microseconds(launch) for _ in range(20)) < delay / 2
 
 
 def test_winners_are_recorded_and_a_damaged_record_is_replaced(timings, tmp_path):

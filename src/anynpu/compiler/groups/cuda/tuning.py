@@ -8,9 +8,8 @@ from typing import Any
 
 import torch
 from torch._inductor import config
-from torch._inductor.runtime.benchmarking import InductorBenchmarker
 
-from anynpu.compiler.groups.cuda import records, samples
+from anynpu.compiler.groups.cuda import records, samples, timing
 from anynpu.compiler.groups.cuda.description import Description, Sample
 from anynpu.compiler.groups.cuda.variants import Variants
 from anynpu.compiler.groups.features import buckets_of
@@ -19,7 +18,6 @@ from anynpu.compiler.groups.report import Outcome
 from anynpu.engines.cuda.graphs import is_engine_capturing
 
 _log = logging.getLogger(__name__)
-_benchmarker = InductorBenchmarker()
 
 Times = dict[int, dict[str, float]]
 
@@ -64,13 +62,13 @@ class Tuning:
                 for group, (candidates, sample) in timed.items():
                     arguments = _arguments(sample or [], memory)
                     usable = filter(self._variants.get, candidates)
-                    times[group] = {name: self._time(group, name, arguments) for name in usable}
+                    times[group] = {name: self.time(group, name, arguments) for name in usable}
         except torch.OutOfMemoryError:
             _log.warning("No memory to time %s, so it is untuned.", self._variants.kernel_name)
             return None
         return times
 
-    def _time(self, group: int, name: str, arguments: Sequence[Any]) -> float:
+    def time(self, group: int, name: str, arguments: Sequence[Any]) -> float:
         plan = Plan.parse(self._variants.description.plan({group: name}, {}))
         grid = plan.grid(plan.choose(arguments).policy, arguments)
         (launcher,) = self._variants.get(name).launchers
@@ -80,7 +78,7 @@ class Tuning:
             self._variants.prepare(name, arguments, grid[0])
             launcher(*arguments, *grid, stream=stream)
 
-        return microseconds(launch, group, name)
+        return timing.microseconds(launch)
 
     def _outcome(self, group: int, times: Times) -> Outcome:
         if own := times.get(group):
@@ -93,12 +91,6 @@ class Tuning:
         failure = self._variants.failures[next(iter(candidates))]
         problem = f"No variant of {self._variants.kernel_name} compiles for shape group {group}"
         raise RuntimeError(f"{problem}: {failure}") from failure
-
-
-def microseconds(launch: Any, group: int, variant: str) -> float:
-    """The least of a few launches, each with a cold L2 cache."""
-    counts = {"estimation_iters": 1, "memory_warmup_iters": 20, "benchmark_iters": 8}
-    return 1000 * _benchmarker.benchmark_gpu(launch, **counts)
 
 
 def _borrowed(description: Description, group: int, times: Times) -> list[str]:
