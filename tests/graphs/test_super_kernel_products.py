@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from fused import capture, check, outline, randn, super_kernels
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import anynpu
 import torch_npu
@@ -285,3 +286,16 @@ def test_attention_of_one_query(queries, masked):
         attend, randn(3, heads, queries, 64, dtype=torch.float16), **within(torch.float16)
     )
     assert outline(graph).endswith("]") == (queries == 1)
+
+
+@pytest.mark.only_on("cuda", reason="it is about cuDNN")
+@pytest.mark.parametrize("batch", [1, 256])
+def test_cudnn_keeps_a_batch_that_fills_the_gpu(batch):
+    key, value = randn(2, batch, 2, 64, 64, dtype=torch.float16).unbind()
+
+    def attend(query):
+        with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
+            return F.scaled_dot_product_attention(query, key, value)
+
+    graph = check(attend, randn(batch, 2, 1, 64, dtype=torch.float16), **within(torch.float16))
+    assert outline(graph).endswith("]") == (batch == 1)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from anynpu import engines
 from anynpu.fusion.contract import Kernel
 from anynpu.fusion.tape import Tape
 from anynpu.fusion.views import View
@@ -12,8 +13,9 @@ from anynpu.fusion.work import Fused, Launch
 from anynpu.ops.attention.inference import launch as inference
 from anynpu.ops.attention.inference.description import Attention
 
+_CUDNN = "_scaled_dot_product_cudnn_attention"
 _KINDS = (
-    "_scaled_dot_product_cudnn_attention",
+    _CUDNN,
     "_scaled_dot_product_efficient_attention",
     "_scaled_dot_product_flash_attention",
     "_scaled_dot_product_flash_attention_for_cpu",
@@ -62,6 +64,10 @@ def decode_of(launch: Launch, tape: Tape) -> Fused | None:
         and all(each.numel and each.dtype == query.dtype for each in launch.reads)
     )
     if not is_decode or not all(_is_unused(each, launch, tape) for each in others):
+        return None
+    # With a head for each processor there is nothing to share out, and cuDNN's kernel is faster.
+    processors = engines.current().describe(tape.device).processors
+    if launch.kind == _CUDNN and key.sizes[0] * key.sizes[1] >= processors:
         return None
     scale = given["scale"]
     return Fused(
