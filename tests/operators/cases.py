@@ -471,21 +471,15 @@ case("scatter_update_", "", floats(3, 2, 7, 5), torch.tensor([4, -1, 0]), floats
 case("scatter_update", "", floats(2, 6), torch.tensor([5, 2]).int(), floats(2, 1), 1)
 
 
-def latent(label, index, leading, **kwargs):
-    inputs = (floats(2, 1, 3, 48), floats(32), *floats(2, 2, 1, 3, 16), index)
-    case(
-        "npu_kv_rmsnorm_rope_cache",
-        label,
-        *inputs,
-        floats(*leading, 16),
-        floats(*leading, 32),
-        **kwargs,
-    )
+def latent(label, index, leading, sizes=(16, 32), tables=(2, 1, 3), **kwargs):
+    inputs = (floats(2, 1, 3, sum(sizes)), floats(sizes[1]), *floats(2, *tables, sizes[0]), index)
+    caches = (floats(*leading, size) for size in sizes)
+    case("npu_kv_rmsnorm_rope_cache", label, *inputs, *caches, **kwargs)
 
 
 SLOTS = torch.tensor([7, 0, -1, 11, 2, 5])
 latent("", SLOTS, (3, 4, 1), cache_mode="PA", is_output_kv=True)
-latent("positions", SLOTS.view(2, 3), (2, 1, 12), epsilon=0.1)
+latent("positions", SLOTS.view(2, 3), (2, 1, 12), (12, 21), (3,), epsilon=0.1)
 latent("NZ", SLOTS, (3, 4, 1), cache_mode="PA_NZ")
 
 CHANCES, COUNTS = torch.tensor([0.9, 0.5, 0.0, 1.0, 0.7]), torch.tensor([7, 30, 5, 99, 0]).int()

@@ -8,11 +8,13 @@ from torch.utils._pytree import tree_map_only
 import torch_npu
 from anynpu.native import core
 from anynpu.ops import registry
+from anynpu.ops.cache import latent
+from anynpu.ops.cuda.latent import cache_latent
 
 from . import oracles
 from .cases import CASES, DIFFERENTIABLE, over
 from .interpreted import MODULES, interpret, needs_interpreter  # noqa: F401
-from .test_results import check, check_gradients, with_gaps
+from .test_results import check, check_gradients, with_gaps, with_longer_rows
 
 WITH_NO_KERNEL = ("geglu", "int4pack", "trans_", "top_p", "format")
 
@@ -73,6 +75,19 @@ def test_triton_kernels(case):
         check_thoroughly(case)
         if case.name == "npu_grouped_matmul":  # some are then left to PyTorch's kernel
             check(case, torch.bfloat16)
+
+
+@needs_interpreter
+@over([name for name in CASES if "rope_cache" in name and "NZ" not in name])
+@pytest.mark.usefixtures("interpret")
+def test_the_triton_kernel_that_cpu_has_no_operator_for(case, monkeypatch):
+    def run(*args):
+        parts = cache_latent(*tree_map_only(torch.Tensor, core.engine_alias, args))
+        return [each.npu() for each in parts]
+
+    monkeypatch.setattr(latent, "cache_latent", run)
+    check(case, torch.float32)
+    check(case, torch.bfloat16, with_longer_rows)
 
 
 @pytest.fixture(params=["engine", "definition", pytest.param("triton", marks=needs_interpreter)])

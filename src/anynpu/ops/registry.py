@@ -133,13 +133,14 @@ def fused_kernel(
     meta: Callable[..., Any],
     cuda: str = "",
     cpu: Callable[..., Any] | None = None,
+    has_cpu_kernel: bool = True,
     fuses_on_cuda: bool = True,
 ) -> Callable[[Callable[_P, _R]], Callable[_P, _R]]:
     """An engine kernel whose function is only its definition, which compilers fuse in its place.
 
     Eager code on cpu runs `cpu`, or else C++ in native/kernels/operators/. The CUDA kernel never
     gets an empty first argument, and may return NotImplemented. The definition does those cases.
-    With no module for `cuda`, that engine has no such operator, and calls the definition instead.
+    An engine with no kernel has no such operator, and calls the definition instead.
     """
 
     def decorate(definition: Callable[_P, _R]) -> Callable[_P, _R]:
@@ -151,7 +152,7 @@ def fused_kernel(
 
         def declare() -> None:
             on_cuda = engines.current().name == "cuda"
-            if on_cuda and not cuda:
+            if not (cuda if on_cuda else has_cpu_kernel):
                 return
             _define_kernel(name, schema_of(definition), run_on_cuda if on_cuda else cpu, meta)
             if fuses_on_cuda or not on_cuda:

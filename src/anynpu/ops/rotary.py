@@ -4,6 +4,7 @@ A head's elements form pairs (a, b), which lie in its two halves or side by side
 (a * cos - b * sin, b * cos + a * sin), where each element has its own entry in both tables.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -29,7 +30,7 @@ def npu_rotary_mul(
     check.floats(self=self, r1=r1, r2=r2, rotate=rotate)
     check.one_of("rotary_mode", rotary_mode, "half", "interleave")
     check.ranked("self", self, 3, 4)
-    check_tables(check, self, is_paired=rotate is None, r1=r1, r2=r2)
+    check_tables(check, self.shape, is_paired=rotate is None, r1=r1, r2=r2)
     if rotate is not None:
         check.shaped("rotate", rotate, (self.size(-1),) * 2)
         wide = self.float()
@@ -47,12 +48,11 @@ def npu_interleave_rope(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     check.on_one_npu(x=x, cos=cos, sin=sin)
     check.floats(x=x, cos=cos, sin=sin)
     check.ranked("x", x, 4)
-    check_tables(check, x, is_paired=True, cos=cos, sin=sin)
+    check_tables(check, x.shape, is_paired=True, cos=cos, sin=sin)
     return rotate_pairs(x, cos, sin, True, False, False)
 
 
-def check_tables(check: Checks, x: Tensor, is_paired: bool, **tables: Tensor) -> None:
-    shape = x.shape
+def check_tables(check: Checks, shape: Sequence[int], is_paired: bool, **tables: Tensor) -> None:
     if is_paired and shape[-1] % 2:
         check.fail(f"a head must have an even size, but the input has shape {tuple(shape)}")
     for name, table in tables.items():

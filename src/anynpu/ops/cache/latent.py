@@ -1,12 +1,15 @@
 """`npu_kv_rmsnorm_rope_cache`: prepares latent attention's keys, and caches them."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
+from torch.autograd.graph import increment_version
 
 from anynpu.ops import norm, rotary
 from anynpu.ops.cache.scatter import write_rows
 from anynpu.ops.checks import INDICES, Checks
-from anynpu.ops.registry import forward_only_operator
+from anynpu.ops.registry import forward_only_operator, fused_kernel
 from anynpu.ops.schemas import AlsoWritten, Written
 
 _NAME = "npu_kv_rmsnorm_rope_cache"
@@ -63,45 +66,74 @@ def npu_kv_rmsnorm_rope_cache(
             f"{tuple(kv.shape)}"
         )
     batch, _, length, size = kv.shape
-    latent, rope = kv.split_with_sizes((gamma.size(0), size - gamma.size(0)), 3)
+    rope = (batch, 1, length, size - gamma.size(0))
     rotary.check_tables(_check, rope, is_paired=True, cos=cos, sin=sin)
     is_paged = cache_mode != "Norm"
     _check.shaped("index", index, (batch * length,) if is_paged else (batch, length))
     _check.ranked("k_cache", k_cache, 4)
     leading = (*k_cache.shape[:2], 1) if is_paged else (batch, 1, k_cache.size(2))
-    k_pool = _pool("k_cache", k_cache, (*leading, rope.size(3)), kv.dtype, cache_mode)
-    ckv_pool = _pool("ckv_cache", ckv_cache, (*leading, latent.size(3)), kv.dtype, cache_mode)
+    _check_cache("k_cache", k_cache, (*leading, rope[3]), kv.dtype, cache_mode)
+    _check_cache("ckv_cache", ckv_cache, (*leading, gamma.size(0)), kv.dtype, cache_mode)
 
-    pools = [k_pool, ckv_pool]
-    if is_paged and all(pool.stride(0) == pool.size(1) * pool.stride(1) for pool in pools):
-        places, pools = index.unsqueeze(1), [pool.flatten(0, 1) for pool in pools]
-    elif is_paged:
-        places = torch.stack([index // k_pool.size(1), index % k_pool.size(1)], 1)
-    else:
-        entries = torch.arange(batch, dtype=index.dtype, device=index.device)
-        places = torch.stack([entries[:, None].expand(batch, length), index], 2).flatten(0, 1)
-    k_rope = rotary.rotate_pairs(rope, cos, sin, True, False, False)
-    c_kv, _ = norm.rms_norm(latent, gamma, 0.0, epsilon)
-    for pool, rows in zip(pools, (k_rope, c_kv), strict=True):
-        write_rows(_NAME, pool, places, rows.view(batch * length, *pool.shape[places.size(1) :]))
-    return k_cache, ckv_cache, k_rope, c_kv
+    parts = cache_latent(kv, gamma, cos, sin, index, k_cache, ckv_cache, epsilon, cache_mode)
+    increment_version((k_cache, ckv_cache))
+    return k_cache, ckv_cache, *parts
 
 
-def _pool(
+def _check_cache(
     name: str, cache: Tensor, shape: tuple[int, ...], dtype: torch.dtype, mode: str
-) -> Tensor:
-    """A view that begins with the block or the sequence, and then the row."""
+) -> None:
     _check.typed(name, cache, dtype)
     _check.shaped(name, cache, shape)
     _check.writable(name, cache)
     if not cache.numel():
         _check.fail(f"{name} must not be empty, but has shape {shape}")
-    if mode != "PA_NZ":
-        return cache.squeeze(1 if mode == "Norm" else 2)
-    (blocks, rows, _, size), run = shape, _BYTES_IN_A_RUN // cache.element_size()
-    if size % run or not cache[0].is_contiguous():
+    run = _BYTES_IN_A_RUN // cache.element_size()
+    if mode == "PA_NZ" and (shape[3] % run or not cache[0].is_contiguous()):
         _check.fail(
             f"with cache_mode 'PA_NZ', {name} must have contiguous blocks and a last axis that is "
             f"a multiple of {run}, but has shape {shape} and strides {cache.stride()}"
         )
+
+
+def empty_parts(kv: Tensor, gamma: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
+    *leading, size = kv.shape
+    return kv.new_empty((*leading, size - gamma.size(0))), kv.new_empty((*leading, gamma.size(0)))
+
+
+@fused_kernel(meta=empty_parts, cuda="latent", has_cpu_kernel=False)
+def cache_latent(
+    kv: Tensor,
+    gamma: Tensor,
+    cos: Tensor,
+    sin: Tensor,
+    index: Tensor,
+    k_cache: Written,
+    ckv_cache: AlsoWritten,
+    epsilon: float,
+    mode: str,
+) -> tuple[Tensor, Tensor]:
+    """Returns the rotated part and the normalised one."""
+    batch, _, length, size = kv.shape
+    latent, rope = kv.split_with_sizes((gamma.size(0), size - gamma.size(0)), 3)
+    pools = [_pool(k_cache, mode), _pool(ckv_cache, mode)]
+    if mode == "Norm":
+        entries = torch.arange(batch, dtype=index.dtype, device=index.device)
+        places = torch.stack([entries[:, None].expand(batch, length), index], 2).flatten(0, 1)
+    elif all(pool.stride(0) == pool.size(1) * pool.stride(1) for pool in pools):
+        places, pools = index.unsqueeze(1), [pool.flatten(0, 1) for pool in pools]
+    else:
+        places = torch.stack([index // k_cache.size(1), index % k_cache.size(1)], 1)
+    k_rope = rotary.rotate_pairs(rope, cos, sin, True, False, False)
+    c_kv, _ = norm.rms_norm(latent, gamma, 0.0, epsilon)
+    for pool, rows in zip(pools, (k_rope, c_kv), strict=True):
+        write_rows(_NAME, pool, places, rows.view(batch * length, *pool.shape[places.size(1) :]))
+    return k_rope, c_kv
+
+
+def _pool(cache: Tensor, mode: str) -> Tensor:
+    """A view that begins with the block or the sequence, and then the row."""
+    if mode != "PA_NZ":
+        return cache.squeeze(1 if mode == "Norm" else 2)
+    (blocks, rows, _, size), run = cache.shape, _BYTES_IN_A_RUN // cache.element_size()
     return cache.view(blocks, size // run, rows, run).transpose(1, 2)

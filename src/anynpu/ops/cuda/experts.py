@@ -4,6 +4,7 @@
 
 from typing import Any
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -15,6 +16,7 @@ from anynpu.ops.experts.permute import empty_sums
 # Beyond these, a sort is quicker than taking the largest again and again.
 _MOST_CHOICES, _MOST_SCORES = 32, 4096
 _SCORES_OF_A_WARP = 256
+_CHOICES_OF_A_PROGRAM = 256
 
 
 @triton.jit
@@ -43,6 +45,28 @@ def largest(scores: Tensor, k: int) -> Any:
         *as_rows(scores, width), out, rows, width, k, *tile, num_warps=max(1, columns // 1024)
     )
     return out
+
+
+@triton.jit
+def _place_names(order, names, sources, places, count, tokens, TILE: tl.constexpr):
+    row = tl.program_id(0) * TILE + tl.arange(0, TILE)
+    name = tl.load(names + tl.load(order + row, row < count, 0))
+    tl.store(sources + row, (name % tokens + tokens) % tokens, row < count)
+    tl.store(places + name, row, (row < count) & (name >= 0) & (name < count))
+
+
+def sort_named_choices(experts: Tensor, names: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    (ids, order), count, tile = (
+        experts.flatten().sort(stable=True),
+        names.numel(),
+        _CHOICES_OF_A_PROGRAM,
+    )
+    places = ids.new_full((count,), -1, dtype=torch.int32)
+    sources = torch.empty_like(places)
+    _place_names[(-(-count // tile),)](
+        order, names.contiguous(), sources, places, count, len(experts), tile
+    )
+    return ids.int(), sources, places
 
 
 @triton.jit

@@ -12,6 +12,9 @@ from torch import Tensor
 from anynpu.ops.cuda.rows import WIDEST_ROW, Tile, as_rows, read, whole_rows
 from anynpu.ops.norm import empty_results
 
+# PyTorch's kernel is a third slower than ours, but quicker to launch.
+_MOST_ELEMENTS_FOR_PYTORCH = 2**24
+
 
 @triton.jit
 def _normalize(
@@ -48,7 +51,8 @@ def _launch(x: Tensor, residual: Tensor | None, gamma: Tensor, shift: float, eps
 
 
 def rms_norm(x: Tensor, gamma: Tensor, shift: float, epsilon: float) -> Any:
-    if shift or gamma.dtype != x.dtype:
+    is_large = x.numel() > _MOST_ELEMENTS_FOR_PYTORCH and gamma.numel() <= WIDEST_ROW
+    if shift or gamma.dtype != x.dtype or is_large:
         return _launch(x, None, gamma, shift, epsilon)
     out, rstd = torch.ops.aten._fused_rms_norm.default(x.contiguous(), gamma.shape, gamma, epsilon)
     return out, rstd.view(*x.shape[: -gamma.dim()], *[1] * gamma.dim())

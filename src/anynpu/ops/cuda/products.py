@@ -14,19 +14,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from anynpu.ops.activation import FAST_GELU_SLOPE
 from anynpu.ops.cuda.quantization import nearest_int8
 from anynpu.ops.cuda.rows import Tile as RowTile
 from anynpu.ops.cuda.rows import first_of_part, gpu_of, power_of_2
 from anynpu.ops.matmul import products
 from anynpu.ops.matmul.weights import ready
 
-# Each activation but ReLU is x * sigmoid(x * (a + b * x**2)).
-_SIGMOID_TERMS = {
-    products.GELU: (1.5957691216057308, 0.07135481627260025),
-    products.FAST_GELU: (FAST_GELU_SLOPE, 0.0),
-    products.SILU: (1.0, 0.0),
-}
 _MOST_GROUPS_IN_PYTORCH = 1023
 # Tiles of rows that run together, and so share their weights in the cache.
 _TILES_IN_A_BAND = tl.constexpr(8)
@@ -40,8 +33,8 @@ class Tile(NamedTuple):
     stages: int
 
 
-def _tile_for(x: Tensor, rows_of_a_group: int, width: int) -> Tile:
-    depth = 128 // x.itemsize
+def _tile_for(x: Tensor, weight: Tensor, rows_of_a_group: int) -> Tile:
+    depth, width = 128 // x.itemsize, weight.size(-1)
     if rows_of_a_group <= 32:  # the weights' bytes set the pace, so have many narrow programs
         return Tile(max(16, power_of_2(rows_of_a_group)), 64, 2 * depth, warps=4, stages=3)
     if rows_of_a_group <= 64 or x.dtype == torch.float32:
@@ -49,7 +42,9 @@ def _tile_for(x: Tensor, rows_of_a_group: int, width: int) -> Tile:
     gpu = gpu_of(x.device)
     fills_the_gpu = len(x) * width >= 128 * 256 * gpu.multi_processor_count
     if gpu.major == 9 and fills_the_gpu:
-        return Tile(128, 256, depth, warps=8, stages=3)
+        # Tensor cores take bytes only along the depth, so each tile of these must be transposed.
+        is_transposed = x.itemsize == 1 and weight.stride(-2) != 1
+        return Tile(*((256, 128) if is_transposed else (128, 256)), depth, warps=8, stages=3)
     return Tile(128, 128, depth, warps=8, stages=3)
 
 
@@ -177,7 +172,7 @@ def _launch(
     bias, scale, row_scale, offset, activation, dtype = finish
     out, (rows, depth) = products.empty_product(x, weights, dtype), x.shape
     count, width = 1 if ends is None else len(ends), weights.size(2)
-    tile = _tile_for(x, -(-rows // count), width)
+    tile = _tile_for(x, weights, -(-rows // count))
     # Each group may end in a tile that is not full.
     row_tiles = -(-rows // tile.rows) + (0 if ends is None else min(count, rows))
     vectors = []
@@ -188,7 +183,7 @@ def _launch(
         *(owners, 0 if owners is None else owners.stride(0), *vectors),
         *(None if row_scale is None else row_scale.contiguous(), rows, depth, width),
         *(count, len(weights), row_tiles, activation == products.RELU),
-        *(*_SIGMOID_TERMS.get(activation, (0.0, 0.0)), *tile[:3], power_of_2(count + 1)),
+        *(*products.SIGMOID_TERMS.get(activation, (0.0, 0.0)), *tile[:3], power_of_2(count + 1)),
         num_warps=tile.warps,
         num_stages=tile.stages,
     )
@@ -269,7 +264,7 @@ def product_by_depth(x: Tensor, weight: Tensor, groups: Tensor, kind: int) -> Te
     # In any other layout, PyTorch needs each group's size to be aligned.
     if x.stride(0) == weight.stride(1) == 1 and _suits_pytorch(x, weight, count, width):
         return torch._grouped_mm(x, weight, ends)
-    out, tile = products.empty_products(x, weight, groups, kind), _tile_for(x, rows, width)
+    out, tile = products.empty_products(x, weight, groups, kind), _tile_for(x, weight, rows)
     _multiply_depths[-(-rows // tile.rows) * -(-width // tile.columns), count](
         *(x, x.stride(), weight, weight.stride(), out, ends, rows, width, *tile[:3]),
         num_warps=tile.warps,

@@ -36,7 +36,7 @@ def _empty_named(experts: Tensor, _: Tensor) -> tuple[Tensor, ...]:
     return tuple(experts.new_empty(experts.numel(), dtype=torch.int32) for _ in range(3))
 
 
-@fused_kernel(meta=_empty_named)
+@fused_kernel(meta=_empty_named, cuda="experts")
 def sort_named_choices(experts: Tensor, names: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """Each row's expert and token, and each name's row or -1. The name r is the token r % n's."""
     ids, order = experts.flatten().sort(stable=True)

@@ -1,0 +1,83 @@
+"""See ops/cache/latent.py."""
+
+# mypy: allow-untyped-defs
+
+from typing import Any
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from anynpu.ops.cache.latent import empty_parts
+from anynpu.ops.cuda.rows import WIDEST_ROW, Tile, power_of_2, read, read_pairs, whole_rows
+
+
+@triton.jit
+def _cache(
+    kv, gamma, cos, sin, index, k_cache, ckv_cache, k_rope, c_kv, tokens, length, capacity, epsilon,
+    K_STRIDES: tl.constexpr, CKV_STRIDES: tl.constexpr, PAGE: tl.constexpr, WIDTH: tl.constexpr,
+    HALF: tl.constexpr, PAIRS: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+):  # fmt: skip
+    """Without pages, a block is a sequence. A cache's strides are a block's and a row's."""
+    token, column, exists = whole_rows(tokens, WIDTH, ROWS, COLUMNS)
+    is_token, pair = token < tokens, tl.arange(0, PAIRS)[None, :]
+    place = tl.load(index + token, is_token, -1).to(tl.int64)
+    is_wanted = (place >= 0) & (place < capacity)
+    block, row = (token // length, place) if PAGE == 0 else (place // PAGE, place % PAGE)
+    kv += token * (WIDTH + 2 * HALF)
+
+    x = read(kv + column, exists)
+    factor = tl.rsqrt(tl.sum(x * x, 1, keep_dims=True) / WIDTH + epsilon)
+    x = x * factor * read(gamma + column, column < WIDTH)
+    tl.store(c_kv + token * WIDTH + column, x, exists)
+    ckv_cache += block * CKV_STRIDES[0] + row * CKV_STRIDES[1]
+    tl.store(ckv_cache + column, x, exists & is_wanted)
+
+    a, b = read_pairs(kv + WIDTH, is_token, 0, HALF, True, ROWS, PAIRS)
+    cos_a, cos_b = read_pairs(cos + token * 2 * HALF, is_token, 0, HALF, False, ROWS, PAIRS)
+    sin_a, sin_b = read_pairs(sin + token * 2 * HALF, is_token, 0, HALF, False, ROWS, PAIRS)
+    a, b = a * cos_a - b * sin_a, b * cos_b + a * sin_b
+    _write_halves(k_rope + token * 2 * HALF + pair, a, b, is_token & (pair < HALF), HALF)
+    k_cache += block * K_STRIDES[0] + row * K_STRIDES[1]
+    _write_halves(k_cache + pair, a, b, is_wanted & (pair < HALF), HALF)
+
+
+@triton.jit
+def _write_halves(pointers, a, b, exists, HALF: tl.constexpr):
+    tl.store(pointers, a, exists)
+    tl.store(pointers + HALF, b, exists)
+
+
+def cache_latent(
+    kv: Tensor,
+    gamma: Tensor,
+    cos: Tensor,
+    sin: Tensor,
+    index: Tensor,
+    k_cache: Tensor,
+    ckv_cache: Tensor,
+    epsilon: float,
+    mode: str,
+) -> Any:
+    (batch, _, length, size), width, shape = kv.shape, gamma.numel(), k_cache.shape
+    strides = k_cache.stride(), ckv_cache.stride()
+    if mode == "PA_NZ" or size > WIDEST_ROW or not width or strides[0][3] * strides[1][3] != 1:
+        return NotImplemented
+    axis, page, capacity = (
+        (2, 0, shape[2]) if mode == "Norm" else (1, shape[1], shape[0] * shape[1])
+    )
+    k_rope, c_kv = empty_parts(kv, gamma)
+    tokens, half, tile = (
+        batch * length,
+        (size - width) // 2,
+        Tile.of_whole_rows(max(width, size - width)),
+    )
+    tables = (each if each.shape == k_rope.shape else each.expand_as(k_rope) for each in (cos, sin))
+    _cache[(-(-tokens // tile.rows),)](
+        *(each.contiguous() for each in (kv, gamma, *tables, index)),
+        *(k_cache, ckv_cache, k_rope, c_kv, tokens, length, capacity, epsilon),
+        *((each[0], each[axis]) for each in strides),
+        *(page, width, half, power_of_2(half), *tile),
+        num_warps=tile.warps,
+    )
+    return k_rope, c_kv
