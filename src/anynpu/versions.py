@@ -18,6 +18,11 @@ def packages_convert_enums() -> bool:
     return torch_version() >= (2, 12)
 
 
+def cpu_fusion_keeps_order() -> bool:
+    """Before 2.13, a loop that Inductor reshapes to fuse it may overtake a read of its output."""
+    return torch_version() >= (2, 13)
+
+
 def check_torch() -> None:
     if not OLDEST_TORCH <= torch_version() <= NEWEST_TORCH:
         oldest, newest = ("{}.{}".format(*version) for version in (OLDEST_TORCH, NEWEST_TORCH))

@@ -47,7 +47,7 @@ def build_run(recipe: Recipe, index: int, early: bool) -> Kernel:
     # Otherwise it may use as many as are set at a replay, with room for only these in a reduction.
     threads = torch.get_num_threads()
     settings: dict[str, Any] = {"cpp.threads": threads}
-    if versions.torch_version() < (2, 13):
+    if not versions.cpu_fusion_keeps_order():
         settings["_pre_fusion_custom_pass"] = _keep_writes_behind_reads
     key = recipe, machine, threads
     code = cache.stored(key, ".py", lambda: inductor.write(recipe, device, settings))
