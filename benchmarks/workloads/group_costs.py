@@ -47,7 +47,7 @@ print(time.perf_counter() - start)
 
 def rows(context: Context) -> Iterator[Row]:
     for language, most, prepare in (("Python", 3e-6, _in_python), ("C++", 1e-6, _in_cpp)):
-        title = f"Choosing among 117 groups in {language}"
+        title = f"Choosing a group of a kernel with two dynamic axes, in {language}"
         name = f"groups/choice-{language.lower().replace('++', 'pp')}"
         yield Row(name, title, Target("absolute", most), [Side("npu", prepare)], rounds=5)
     if context.quick:  # a compilation has no small size

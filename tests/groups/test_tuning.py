@@ -19,8 +19,8 @@ pytestmark = pytest.mark.only_on("cuda", reason="the cpu engine times nothing")
 @pytest.fixture(autouse=True)
 def timings(monkeypatch, tmp_path):
     """Gives the test records of its own, and lists what it times."""
-    timed, real = [], tuning.Tuning.time
-    monkeypatch.setattr(tuning.Tuning, "time", lambda *all: timed.append(all[1:3]) or real(*all))
+    timed, real = [], tuning.Tuning._time
+    monkeypatch.setattr(tuning.Tuning, "_time", lambda *all: timed.append(all[1:3]) or real(*all))
     monkeypatch.setattr(tuning.records, "cache_dir", lambda: str(tmp_path))
     monkeypatch.setattr(tuning.records, "_in_use", {})
     monkeypatch.setattr(report, "_notes", {})

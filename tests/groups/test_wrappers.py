@@ -17,7 +17,7 @@ from .programs import Gated, check, compile_once, dynamic, numbers
 def test_gated_model(monkeypatch):
     """On cuda, made-up timings give the first group one winner and the other groups another."""
     on_gpu = anynpu.engine_name() == "cuda"
-    monkeypatch.setattr(tuning.Tuning, "time", lambda _, group, variant, __: (
+    monkeypatch.setattr(tuning.Tuning, "_time", lambda _, group, variant, __: (
         int(variant[1:]) * (-1 if group else 1)
     ))  # fmt: skip
     # Few processors have half-precision matrix products.

@@ -10,9 +10,9 @@ from anynpu.compiler.groups.cuda.description import Config
 from anynpu.compiler.groups.plan import ceildiv
 
 POINTWISE_BUCKETS = (2**15, 2**18, 2**21, 2**23)
-TILED_BUCKETS = (16, 1024)
+TILED_BUCKETS = (16, 1024, 16384)
 OUTER_BUCKETS = (8, 32, 64, 128, 512, 2048, 8192, 32768)
-REDUCTION_BUCKETS = (32, 128, 256, 512, 1024, 2048, 4096, *(4**power for power in range(7, 12)))
+REDUCTION_BUCKETS = (32, *(2**power for power in (*range(7, 17), 18, 20, 22, 24)))
 
 
 class Extent(NamedTuple):
@@ -41,8 +41,8 @@ def _tiles(*tiles: tuple[int, int, int]) -> list[_Tile]:
 # By whether the reduced axis is the contiguous one.
 _WHOLE = {
     True: _tiles(
-        *((1, 8192, 32), (1, 4096, 16), (1, 2048, 16), (1, 2048, 8), (1, 1024, 8), (1, 1024, 4)),
-        *((2, 512, 4), (1, 256, 2), (8, 128, 4), (32, 32, 4)),
+        *((1, 8192, 32), (1, 4096, 32), (1, 4096, 16), (1, 2048, 16), (1, 2048, 8), (1, 1024, 8)),
+        *((1, 1024, 4), (2, 512, 4), (1, 256, 2), (8, 128, 4), (32, 32, 4), (4, 32, 2)),
     ),
     False: _tiles(
         *((512, 2, 4), (128, 8, 4), (64, 64, 8), (32, 32, 4), (16, 256, 16), (8, 256, 8)),

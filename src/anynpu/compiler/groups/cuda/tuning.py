@@ -62,13 +62,13 @@ class Tuning:
                 for group, (candidates, sample) in timed.items():
                     arguments = _arguments(sample or [], memory)
                     usable = filter(self._variants.get, candidates)
-                    times[group] = {name: self.time(group, name, arguments) for name in usable}
+                    times[group] = {name: self._time(group, name, arguments) for name in usable}
         except torch.OutOfMemoryError:
             _log.warning("No memory to time %s, so it is untuned.", self._variants.kernel_name)
             return None
         return times
 
-    def time(self, group: int, name: str, arguments: Sequence[Any]) -> float:
+    def _time(self, group: int, name: str, arguments: Sequence[Any]) -> float:
         plan = Plan.parse(self._variants.description.plan({group: name}, {}))
         grid = plan.grid(plan.choose(arguments).policy, arguments)
         (launcher,) = self._variants.get(name).launchers
