@@ -168,7 +168,7 @@ def test_comparisons_that_round_nothing_are_fused():
 
 def test_integers_are_promoted_as_they_were_at_the_capture(uncompiled):
     x = torch.arange(8, device="npu")
-    captures = [capture(lambda: (x.neg() > -1.5, x * 0.5)) for _ in range(2)]
+    captures = [capture(lambda: (x.neg() > -2, x * 0.5)) for _ in range(2)]
     first, second = (graph for graph, _ in captures)
     optimize(first)
     torch.set_default_dtype(torch.bfloat16)
