@@ -234,7 +234,7 @@ def test_the_large_shape_has_as_many_weights_as_llama_3_2_1b():
     assert sum(parameter.numel() for parameter in model.parameters()) == 1_235_814_400
 
 
-@pytest.mark.parametrize("pair", list(operators.pairs(128, 128, 4)), ids=lambda pair: pair.name)
+@pytest.mark.parametrize("pair", list(operators.pairs(512, 128, 4)), ids=lambda pair: pair.name)
 def test_an_operator_and_its_peer_compute_the_same(pair):
     dtype, results = Context(anynpu.engine_name(), quick=True).dtype, []
     for plain in (False, True):

@@ -18,7 +18,7 @@ _row = functools.partial(Row, rounds=9, tolerance=3e-2)
 
 
 def rows(context: Context) -> Iterator[Row]:
-    count, width = context.pick(cpu=(2048, 1024), cuda=(16384, 4096), quick=(128, 128))
+    count, width = context.pick(cpu=(2048, 1024), cuda=(16384, 4096), quick=(512, 128))
     for pair in pairs(count, width, context.dtype.itemsize):
         title = f"{pair.name.removesuffix('-train')}{', with backward' * pair.trains}, {pair.size}"
         sides = [_side(context, pair), _side(context, pair, plain=True)]
