@@ -17,19 +17,24 @@ using Whole = std::integral_constant<int64_t, kLanes>;
 
 using anynpu::store;
 
-// To the nearest, with ties to even, and saturating.
-inline void store(int8_t* target, Floats numbers) {
+// Each word's lowest byte. GCC's own conversion would move them one at a time.
+inline auto lowest_bytes(Integers words) {
+#if defined(__AVX512F__)
+  return _mm512_cvtepi32_epi8(__m512i(words));
+#else
   using Bytes = int8_t __attribute__((vector_size(kLanes)));
   using Halves = int16_t __attribute__((vector_size(2 * kLanes)));
+  return __builtin_convertvector(__builtin_convertvector(words, Halves), Bytes);
+#endif
+}
+
+// To the nearest, with ties to even, and saturating.
+inline void store(int8_t* target, Floats numbers) {
   // Adding this leaves the nearest integer in the low bits.
   constexpr float kRounder = 0x1.8p23f;
   numbers = numbers > 127 ? splat(127) : numbers;
   numbers = numbers < -128 ? splat(-128) : numbers;
-  Integers words = Integers(numbers + kRounder);
-  // Only AVX-512 narrows in one instruction. Elsewhere, GCC does better in two steps.
-  Bytes bytes = kLanes == 16
-                    ? __builtin_convertvector(words, Bytes)
-                    : __builtin_convertvector(__builtin_convertvector(words, Halves), Bytes);
+  auto bytes = lowest_bytes(Integers(numbers + kRounder));
   std::memcpy(target, &bytes, sizeof bytes);
 }
 
