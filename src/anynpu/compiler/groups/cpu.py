@@ -22,7 +22,7 @@ WORK = Feature("work", "outer_product", ("all loops",), (2**16,))
 _FREE = ("get_index", "constant", "index_expr", "store_reduction")
 _SLOW = re.compile("a?(sin|cos|tan)h?|exp.*|log[0-9].*|log|erf.*|pow|sigmoid|.?gamma|rand.*")
 _COST_OF_SLOW = 12
-_COST_OF_KEEPING_AN_INDEX = 64
+_COSTS_OF_REDUCTIONS = {"argmax": 64, "argmin": 64, "welford_reduce": 10}
 
 _CHUNK = 4096
 _WELFORD_HELPER = re.compile(r", &scalar_welford_helper\d+")
@@ -142,8 +142,7 @@ def _work(node: Any) -> sympy.Expr:
     counts = node._body.op_counts
     costs = (_COST_OF_SLOW if _SLOW.fullmatch(name) else name not in _FREE for name in counts)
     cost = sum(each * count for each, count in zip(costs, counts.values(), strict=True))
-    if node.node.get_reduction_type() in ("argmax", "argmin"):
-        cost += _COST_OF_KEEPING_AN_INDEX
+    cost += _COSTS_OF_REDUCTIONS.get(node.node.get_reduction_type(), 0)
     return cost * sympy_product(size for sizes in node.get_ranges() for size in sizes)
 
 
