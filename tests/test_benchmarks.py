@@ -171,7 +171,7 @@ def test_the_page_keeps_its_text_and_never_mixes_machines(tmp_path):
         assert introduction == text[0]
         plots = sorted(path.stem for path in tmp_path.glob("benchmarks/*.svg"))
         assert all(f"(benchmarks/{plot}.svg)" in rest for plot in plots)
-        assert rest.count("/row ") == len(plots)
+        assert rest.count("/row ") == rest.count("\n#### ") == len(plots)
         return plots
 
     assert update("a") == ["cpu-a"]

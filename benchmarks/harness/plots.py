@@ -44,7 +44,7 @@ def _curves(rows: list[dict]) -> Figure:
     for row in rows:
         curves.setdefault(row["point"][0], []).append(row)
     lines = math.ceil(len(curves) / _CURVES_ACROSS)
-    picture = Figure(figsize=(8, 0.3 + 2 * lines), layout="constrained")
+    picture = Figure(figsize=(9, 0.3 + 2 * lines), layout="constrained")
     for number, (title, points) in enumerate(curves.items(), start=1):
         panel = picture.add_subplot(lines, _CURVES_ACROSS, number, xlabel="n", ylabel="µs")
         sizes = [row["point"][1] for row in points]

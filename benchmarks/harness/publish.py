@@ -54,7 +54,13 @@ def _with_earlier_rows(run: dict, path: Path) -> dict:
 
 
 def _section(run: dict, folder: Path, links_from: Path) -> str:
-    pictures = "".join(
-        f"\n![{path.stem}]({path.relative_to(links_from)})\n" for path in plots.draw(run, folder)
-    )
-    return f"### The `{run['machine']['engine']}` engine\n\n{table.markdown(run)}{pictures}"
+    engine = run["machine"]["engine"]
+    groups: dict[str, list[dict]] = {}
+    for row in run["rows"]:
+        groups.setdefault(row["name"].partition("/")[0], []).append(row)
+    parts = [f"### The `{engine}` engine\n", table.heading(run)]
+    for name, rows in groups.items():
+        parts += [f"#### {engine}: {name}\n", table.grid(rows)]
+        for path in plots.draw({**run, "rows": rows}, folder):
+            parts.append(f"![{path.stem}]({path.relative_to(links_from)})\n")
+    return "\n".join(parts)

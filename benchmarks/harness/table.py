@@ -9,13 +9,20 @@ _PREFIXES = dict(enumerate(("n", "µ", "m", "", "k", "M", "G", "T", "P"), start=
 
 
 def markdown(run: dict) -> str:
-    lines = [_HEADER, *map(_cells, run["rows"])]
+    return f"{heading(run)}\n{grid(run['rows'])}"
+
+
+def heading(run: dict) -> str:
+    machine = ", ".join(f"{name}: {value}" for name, value in run["machine"].items())
+    caution = "This was a quick run, so its figures mean nothing.\n" if run["quick"] else ""
+    return f"{machine}.\n{caution}"
+
+
+def grid(rows: list[dict]) -> str:
+    lines = [_HEADER, *map(_cells, rows)]
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     lines.insert(1, ["-" * width for width in widths])
-    table = "\n".join(f"| {' | '.join(map(str.ljust, line, widths))} |" for line in lines)
-    machine = ", ".join(f"{name}: {value}" for name, value in run["machine"].items())
-    caution = "\nThis was a quick run, so its figures mean nothing." if run["quick"] else ""
-    return f"{machine}.{caution}\n\n{table}\n"
+    return "".join(f"| {' | '.join(map(str.ljust, line, widths))} |\n" for line in lines)
 
 
 def quantity(value: float, unit: str) -> str:
