@@ -56,11 +56,8 @@ def _place_names(order, names, sources, places, count, tokens, TILE: tl.constexp
 
 
 def sort_named_choices(experts: Tensor, names: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    (ids, order), count, tile = (
-        experts.flatten().sort(stable=True),
-        names.numel(),
-        _CHOICES_OF_A_PROGRAM,
-    )
+    ids, order = experts.flatten().sort(stable=True)
+    count, tile = names.numel(), _CHOICES_OF_A_PROGRAM
     places = ids.new_full((count,), -1, dtype=torch.int32)
     sources = torch.empty_like(places)
     _place_names[(-(-count // tile),)](

@@ -15,8 +15,8 @@ from anynpu.ops.cuda.rows import WIDEST_ROW, Tile, power_of_2, read, read_pairs,
 @triton.jit
 def _cache(
     kv, gamma, cos, sin, index, k_cache, ckv_cache, k_rope, c_kv, tokens, length, capacity, epsilon,
-    K_STRIDES: tl.constexpr, CKV_STRIDES: tl.constexpr, PAGE: tl.constexpr, WIDTH: tl.constexpr,
-    HALF: tl.constexpr, PAIRS: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+    k_strides, ckv_strides, PAGE: tl.constexpr, WIDTH: tl.constexpr, HALF: tl.constexpr,
+    PAIRS: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
     """Without pages, a block is a sequence. A cache's strides are a block's and a row's."""
     token, column, exists = whole_rows(tokens, WIDTH, ROWS, COLUMNS)
@@ -30,7 +30,7 @@ def _cache(
     factor = tl.rsqrt(tl.sum(x * x, 1, keep_dims=True) / WIDTH + epsilon)
     x = x * factor * read(gamma + column, column < WIDTH)
     tl.store(c_kv + token * WIDTH + column, x, exists)
-    ckv_cache += block * CKV_STRIDES[0] + row * CKV_STRIDES[1]
+    ckv_cache += block * ckv_strides[0] + row * ckv_strides[1]
     tl.store(ckv_cache + column, x, exists & is_wanted)
 
     a, b = read_pairs(kv + WIDTH, is_token, 0, HALF, True, ROWS, PAIRS)
@@ -38,7 +38,7 @@ def _cache(
     sin_a, sin_b = read_pairs(sin + token * 2 * HALF, is_token, 0, HALF, False, ROWS, PAIRS)
     a, b = a * cos_a - b * sin_a, b * cos_b + a * sin_b
     _write_halves(k_rope + token * 2 * HALF + pair, a, b, is_token & (pair < HALF), HALF)
-    k_cache += block * K_STRIDES[0] + row * K_STRIDES[1]
+    k_cache += block * k_strides[0] + row * k_strides[1]
     _write_halves(k_cache + pair, a, b, is_wanted & (pair < HALF), HALF)
 
 
@@ -59,19 +59,17 @@ def cache_latent(
     epsilon: float,
     mode: str,
 ) -> Any:
-    (batch, _, length, size), width, shape = kv.shape, gamma.numel(), k_cache.shape
+    (batch, _, length, size), width = kv.shape, gamma.numel()
     strides = k_cache.stride(), ckv_cache.stride()
-    if mode == "PA_NZ" or size > WIDEST_ROW or not width or strides[0][3] * strides[1][3] != 1:
+    if mode == "PA_NZ" or size > WIDEST_ROW or any(each[3] != 1 for each in strides):
         return NotImplemented
-    axis, page, capacity = (
-        (2, 0, shape[2]) if mode == "Norm" else (1, shape[1], shape[0] * shape[1])
-    )
+    if mode == "Norm":
+        axis, page, capacity = 2, 0, k_cache.size(2)
+    else:
+        axis, page, capacity = 1, k_cache.size(1), k_cache.size(0) * k_cache.size(1)
     k_rope, c_kv = empty_parts(kv, gamma)
-    tokens, half, tile = (
-        batch * length,
-        (size - width) // 2,
-        Tile.of_whole_rows(max(width, size - width)),
-    )
+    tokens, half = batch * length, (size - width) // 2
+    tile = Tile.of_whole_rows(max(width, 2 * half))
     tables = (each if each.shape == k_rope.shape else each.expand_as(k_rope) for each in (cos, sin))
     _cache[(-(-tokens // tile.rows),)](
         *(each.contiguous() for each in (kv, gamma, *tables, index)),

@@ -16,7 +16,7 @@ _MOST_LAUNCHES_IN_A_ROUND = 6
 # A kernel that takes longer needs no more rounds.
 _LONG_MICROSECONDS = 500
 _CYCLES_TO_QUEUE_A_LAUNCH = 40_000
-# With CUDA_LAUNCH_BLOCKING the host never gets ahead.
+# Multiples of that sleep. The last counts anyway: with CUDA_LAUNCH_BLOCKING no sleep is enough.
 _PATIENCE = (1, 3, 9)
 
 
