@@ -45,7 +45,7 @@ def every_operator(x, y, mask, whole):
         *(x.addcdiv(x, y), x.addcmul(x, y), x.lerp(y, 0.3), x.double(), torch.full_like(x, 2)),
         *(x.clamp(0.3, 0.6), x.clamp_min(0.5), x.clamp_max(0.5), F.threshold(x, 0.5, 2)),
         *(x.masked_fill(mask, 3), x.where(mask, y), mask.logical_not(), torch.zeros_like(x)),
-        *(whole & 5, whole | 5, whole ^ 5, ~whole, whole * whole + 100),
+        *(whole & 5, whole | 5, whole ^ 5, ~whole, whole * whole + 100, whole.to(x.dtype)),
         *(
             x.sum(1),
             x.mean(),
