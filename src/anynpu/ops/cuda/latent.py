@@ -9,7 +9,8 @@ import triton.language as tl
 from torch import Tensor
 
 from anynpu.ops.cache.latent import empty_parts
-from anynpu.ops.cuda.rows import WIDEST_ROW, Tile, power_of_2, read, read_pairs, whole_rows
+from anynpu.ops.cuda.rotary import rotated, write_halves
+from anynpu.ops.cuda.rows import WIDEST_ROW, Tile, power_of_2, read, whole_rows
 
 
 @triton.jit
@@ -20,7 +21,7 @@ def _cache(
 ):  # fmt: skip
     """Without pages, a block is a sequence. A cache's strides are a block's and a row's."""
     token, column, exists = whole_rows(tokens, WIDTH, ROWS, COLUMNS)
-    is_token, pair = token < tokens, tl.arange(0, PAIRS)[None, :]
+    is_token = token < tokens
     place = tl.load(index + token, is_token, -1).to(tl.int64)
     is_wanted = (place >= 0) & (place < capacity)
     block, row = (token // length, place) if PAGE == 0 else (place // PAGE, place % PAGE)
@@ -33,19 +34,11 @@ def _cache(
     ckv_cache += block * ckv_strides[0] + row * ckv_strides[1]
     tl.store(ckv_cache + column, x, exists & is_wanted)
 
-    a, b = read_pairs(kv + WIDTH, is_token, 0, HALF, True, ROWS, PAIRS)
-    cos_a, cos_b = read_pairs(cos + token * 2 * HALF, is_token, 0, HALF, False, ROWS, PAIRS)
-    sin_a, sin_b = read_pairs(sin + token * 2 * HALF, is_token, 0, HALF, False, ROWS, PAIRS)
-    a, b = a * cos_a - b * sin_a, b * cos_b + a * sin_b
-    _write_halves(k_rope + token * 2 * HALF + pair, a, b, is_token & (pair < HALF), HALF)
+    cos, sin = cos + token * 2 * HALF, sin + token * 2 * HALF
+    a, b = rotated(kv + WIDTH, cos, sin, is_token, HALF, True, False, False, ROWS, PAIRS)
+    write_halves(k_rope + token * 2 * HALF, a, b, is_token, HALF)
     k_cache += block * k_strides[0] + row * k_strides[1]
-    _write_halves(k_cache + pair, a, b, is_wanted & (pair < HALF), HALF)
-
-
-@triton.jit
-def _write_halves(pointers, a, b, exists, HALF: tl.constexpr):
-    tl.store(pointers, a, exists)
-    tl.store(pointers + HALF, b, exists)
+    write_halves(k_cache, a, b, is_wanted, HALF)
 
 
 def cache_latent(
@@ -71,7 +64,7 @@ def cache_latent(
     tokens, half = batch * length, (size - width) // 2
     tile = Tile.of_whole_rows(max(width, 2 * half))
     tables = (each if each.shape == k_rope.shape else each.expand_as(k_rope) for each in (cos, sin))
-    _cache[(-(-tokens // tile.rows),)](
+    _cache[tile.grid(tokens, width)](
         *(each.contiguous() for each in (kv, gamma, *tables, index)),
         *(k_cache, ckv_cache, k_rope, c_kv, tokens, length, capacity, epsilon),
         *((each[0], each[axis]) for each in strides),

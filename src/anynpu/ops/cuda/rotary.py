@@ -17,6 +17,27 @@ def _heads(tensor, strides, i, j, k):
 
 
 @triton.jit
+def rotated(
+    x, cos, sin, exists, HALF: tl.constexpr, ADJACENT_IN: tl.constexpr, ADJACENT_OUT: tl.constexpr,
+    TRANSPOSED: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+):  # fmt: skip
+    """The first and second elements of the pairs, from pointers to the starts of heads."""
+    a, b = read_pairs(x, exists, 0, HALF, ADJACENT_IN, ROWS, COLUMNS)
+    cos_a, cos_b = read_pairs(cos, exists, 0, HALF, ADJACENT_OUT, ROWS, COLUMNS)
+    sin_a, sin_b = read_pairs(sin, exists, 0, HALF, ADJACENT_OUT, ROWS, COLUMNS)
+    if TRANSPOSED:
+        sin_a, sin_b = -sin_b, -sin_a
+    return a * cos_a - b * sin_a, b * cos_b + a * sin_b
+
+
+@triton.jit
+def write_halves(out, a, b, exists, HALF: tl.constexpr):
+    column = tl.arange(0, a.shape[1])[None, :]
+    tl.store(out + column, a, exists & (column < HALF))
+    tl.store(out + HALF + column, b, exists & (column < HALF))
+
+
+@triton.jit
 def _rotate(
     x, x_strides, cos, cos_strides, sin, sin_strides, out, out_strides, heads, middle, inner,
     HALF: tl.constexpr, ADJACENT_IN: tl.constexpr, ADJACENT_OUT: tl.constexpr,
@@ -29,20 +50,13 @@ def _rotate(
     x, out = _heads(x, x_strides, i, j, k), _heads(out, out_strides, i, j, k)
     cos, sin = _heads(cos, cos_strides, i, j, k), _heads(sin, sin_strides, i, j, k)
 
-    a, b = read_pairs(x, exists, 0, HALF, ADJACENT_IN, ROWS, COLUMNS)
-    cos_a, cos_b = read_pairs(cos, exists, 0, HALF, ADJACENT_OUT, ROWS, COLUMNS)
-    sin_a, sin_b = read_pairs(sin, exists, 0, HALF, ADJACENT_OUT, ROWS, COLUMNS)
-    if TRANSPOSED:
-        sin_a, sin_b = -sin_b, -sin_a
-    a, b = a * cos_a - b * sin_a, b * cos_b + a * sin_b
+    a, b = rotated(x, cos, sin, exists, HALF, ADJACENT_IN, ADJACENT_OUT, TRANSPOSED, ROWS, COLUMNS)
     if ADJACENT_OUT:
         column = tl.arange(0, 2 * COLUMNS)[None, :]
         both = tl.join(a, b).reshape(ROWS, 2 * COLUMNS)
         tl.store(out + column, both, exists & (column < 2 * HALF))
     else:
-        column = tl.arange(0, COLUMNS)[None, :]
-        tl.store(out + column, a, exists & (column < HALF))
-        tl.store(out + HALF + column, b, exists & (column < HALF))
+        write_halves(out, a, b, exists, HALF)
 
 
 def _leading_strides(tensor: Tensor) -> list[int]:
