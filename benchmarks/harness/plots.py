@@ -15,17 +15,17 @@ _CURVES_ACROSS = 3
 _STYLE = {"svg.fonttype": "none", "svg.hashsalt": "anynpu", "font.size": 9}
 
 
-def draw(run: dict, folder: Path) -> list[Path]:
+def draw(rows: list[dict], name: str, folder: Path) -> list[Path]:
+    """One group's pictures: curves of the rows that have a size, and bars of the others."""
     pictures: dict[str, list[dict]] = {}
-    for row in run["rows"]:
+    for row in rows:
         if row["verdict"] != "failed":
-            name = row["name"].partition("/")[0] + ("-by-size" if row.get("point") else "")
-            pictures.setdefault(name, []).append(row)
+            pictures.setdefault(name + ("-by-size" if row.get("point") else ""), []).append(row)
     paths = []
-    for name, rows in pictures.items():
-        paths.append(folder / f"{run['machine']['engine']}-{name}.svg")
+    for stem, drawn in pictures.items():
+        paths.append(folder / f"{stem}.svg")
         with matplotlib.rc_context(_STYLE):
-            picture = _curves(rows) if rows[0].get("point") else _bars(rows)
+            picture = _curves(drawn) if drawn[0].get("point") else _bars(drawn)
             picture.savefig(paths[-1], metadata={"Date": None})
     return paths
 

@@ -61,6 +61,6 @@ def _section(run: dict, folder: Path, links_from: Path) -> str:
     parts = [f"### The `{engine}` engine\n", table.heading(run)]
     for name, rows in groups.items():
         parts += [f"#### {engine}: {name}\n", table.grid(rows)]
-        for path in plots.draw({**run, "rows": rows}, folder):
+        for path in plots.draw(rows, f"{engine}-{name}", folder):
             parts.append(f"![{path.stem}]({path.relative_to(links_from)})\n")
     return "\n".join(parts)
