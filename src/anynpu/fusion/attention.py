@@ -66,8 +66,8 @@ def decode_of(launch: Launch, tape: Tape) -> Fused | None:
     if not is_decode or not all(_is_unused(each, launch, tape) for each in others):
         return None
     # With a head for each processor there is nothing to share out, and cuDNN's kernel is faster.
-    processors = engines.current().describe(tape.device).processors
-    if launch.kind == _CUDNN and key.sizes[0] * key.sizes[1] >= processors:
+    heads = key.sizes[0] * key.sizes[1]
+    if launch.kind == _CUDNN and heads >= engines.current().describe(tape.device).processors:
         return None
     scale = given["scale"]
     return Fused(

@@ -12,7 +12,7 @@ from torch import Tensor
 from anynpu.ops.cuda.rows import WIDEST_ROW, Tile, as_rows, read, whole_rows
 from anynpu.ops.norm import empty_results
 
-# PyTorch's kernel is a third slower than ours, but quicker to launch.
+# PyTorch's kernel takes 1.4 times as long as ours, but is quicker to launch.
 _MOST_ELEMENTS_FOR_PYTORCH = 2**24
 
 

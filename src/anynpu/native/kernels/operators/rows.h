@@ -17,7 +17,8 @@ using Whole = std::integral_constant<int64_t, kLanes>;
 
 using anynpu::store;
 
-// Each word's lowest byte. GCC's own conversion would move them one at a time.
+// Each word's lowest byte. Only AVX-512 narrows in one instruction, which GCC does not find by
+// itself. Elsewhere, it does better in two steps.
 inline auto lowest_bytes(Integers words) {
 #if defined(__AVX512F__)
   return _mm512_cvtepi32_epi8(__m512i(words));
