@@ -1,6 +1,5 @@
 """Launches a kernel on engine tensors."""
 
-import contextlib
 import functools
 import inspect
 import operator
@@ -39,11 +38,13 @@ def _compile_and_launch(kernel: JITFunction, grid: Grid, arguments: dict[str, An
 
 
 def checked_grid(kernel: str, grid: Any) -> Grid:
-    with contextlib.suppress(TypeError):
+    try:
         sizes = tuple(map(operator.index, grid))
-        if 1 <= len(sizes) <= 3 and min(sizes) >= 0:
-            return sizes
-    raise ValueError(
-        f"The grid of the Triton kernel {kernel} must be one to three integers, none of them "
-        f"negative, but is {grid!r}."
-    )
+    except TypeError:
+        sizes = ()
+    if not 1 <= len(sizes) <= 3 or min(sizes) < 0:
+        raise ValueError(
+            f"The grid of the Triton kernel {kernel} must be one to three integers, none of them "
+            f"negative, but is {grid!r}."
+        )
+    return sizes

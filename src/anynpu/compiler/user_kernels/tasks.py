@@ -14,9 +14,9 @@ from anynpu.native import core
 
 _Rebuild = Callable[[Iterator[Any]], Any]
 
-
 # Sorting out an argument is quickest by its exact type.
 _SCALARS = frozenset({int, float, bool, str, type(None)})
+_LEAVES = _SCALARS | {Tensor, torch.nn.Parameter}
 
 
 def tensors_in(arguments: Iterable[Any]) -> list[Tensor]:
@@ -48,35 +48,32 @@ def npu_of(kernel: str, arguments: Iterable[Any]) -> int | None:
 
 def submit(kernel: str, device: int, run: Callable[..., Any], arguments: dict[str, Any]) -> Any:
     """`run` gets the arguments with engine tensors. Returns its result, or None if it must wait."""
-    # The closure holds no tensor, since a graph keeps its tasks for longer than their memory.
-    scalars, rebuilds, result = dict(arguments), {}, None
-    leaves: list[Any] = []
-    for name, value in arguments.items():
-        if type(value) not in _SCALARS:
-            scalars[name], rebuilds[name] = None, _take_apart(value, leaves)
+    leaves = values = list(arguments.values())
+    rebuild: _Rebuild = tuple
+    if not _LEAVES.issuperset(map(type, values)):
+        rebuild = _take_apart(tuple(values), leaves := [])
+    task = _task(kernel, device, tuple(map(type, leaves)))
+    # Only the leaves hold tensors, since a graph keeps the rest for longer than their memory.
+    return task.submit([run, tuple(arguments), rebuild, *leaves])[0]
 
-    def run_on_engine(values: list[Any]) -> list[Any]:
-        nonlocal result
-        remaining = iter(values)
-        result = run(scalars | {name: rebuild(remaining) for name, rebuild in rebuilds.items()})
-        return []
 
+@functools.lru_cache(maxsize=4096)
+def _task(kernel: str, device: int, kinds: tuple[type, ...]) -> "core.Task":
     # A signature does not say which pointers are written through.
-    writes = tuple(range(len(tensors_in(leaves))))
-    name = f"triton::{kernel}"
-    core.Task(
-        run_on_engine, device, writes, (), _no_outputs, core.Randomness.NONE, name, False
-    ).submit(leaves)
-    return result
+    writes = range(sum(issubclass(kind, Tensor) for kind in kinds))
+    return core.Task(
+        _run_on_engine, device, writes, allocate_outputs=lambda _: [None], name=f"triton::{kernel}"
+    )
+
+
+def _run_on_engine(inputs: list[Any]) -> list[Any]:
+    run, names, rebuild, *leaves = inputs
+    return [run(dict(zip(names, rebuild(iter(leaves)), strict=True)))]
 
 
 @functools.cache
 def _npu_index(device: torch.device) -> int | None:
     return device.index if device.type == "npu" else None
-
-
-def _no_outputs(_: list[Any]) -> list[Any]:
-    return []
 
 
 def _take_apart(argument: Any, leaves: list[Any]) -> _Rebuild:
