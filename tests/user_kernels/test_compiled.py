@@ -1,6 +1,7 @@
 """Kernels under `torch.compile`, and `user_autotune_npu`."""
 
 import uuid
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -9,7 +10,7 @@ import triton
 import triton.language as tl
 from torch._dynamo.utils import counters
 from torch._inductor import config as inductor_config
-from torch._inductor.runtime.triton_heuristics import FixedGrid, GridExpr
+from torch._inductor.runtime.triton_heuristics import CachingAutotuner, FixedGrid, GridExpr
 from torch.compiler import config as compiler_config
 from torch.testing import assert_close
 
@@ -136,6 +137,42 @@ def test_each_key_has_its_own_winner(cpp_wrapper, dynamic):
     fast = compiled(run, dynamic, cpp_wrapper=cpp_wrapper, autotune_local_cache=True)
     assert [fast(ones(n)).item() for n in (2, 3, 2, 3)] == [0, 1, 0, 1]
     assert counters["stats"]["unique_graphs"] == (1 if dynamic else 2)
+
+
+@pytest.mark.only_on("cuda", reason="Inductor's autotuner does not launch interpreted kernels")
+def test_later_launches_visit_the_autotuner_only_for_a_profiler(x, y, monkeypatch):
+    visits, run = [], CachingAutotuner.run
+    monkeypatch.setattr(CachingAutotuner, "run", lambda *a, **k: visits.append(k) or run(*a, **k))
+    fast = compiled(lambda x, y: run_axpy(x, y, 2.0, kernels.tuned_axpy), dynamic=True)
+    fast(x, y)
+    assert_close(fast(y, x), 2 * y + x)
+    assert len(visits) == 1
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        fast(x, y)
+    assert any(event.name.startswith("axpy") for event in profile.events())
+
+
+@triton.autotune(blocks(16, 32), key=["rows"])
+@triton.jit
+def double_by_descriptor(x, out, rows, BLOCK: tl.constexpr):
+    source = tl.make_tensor_descriptor(x, [rows, 32], [32, 1], [BLOCK, 32])
+    target = tl.make_tensor_descriptor(out, [rows, 32], [32, 1], [BLOCK, 32])
+    corner = [tl.program_id(0) * BLOCK, 0]
+    target.store(corner, 2 * source.load(corner))
+
+
+@pytest.mark.only_on("cuda", reason="the interpreter needs no scratch memory")
+def test_a_kernel_gets_its_scratch_memory_on_any_thread():
+    def double(x):
+        out = torch.empty_like(x)
+        double_by_descriptor[kernels.grid_over(len(x))](x, out, len(x))
+        return out
+
+    fast, x = compiled(double, dynamic=None), torch.randn(100, 32, device="npu")
+    torch._dynamo.mark_dynamic(x, 0)
+    assert_close(fast(x), 2 * x)
+    with ThreadPoolExecutor(1) as other:
+        assert_close(other.submit(fast, x.neg_()).result(), 2 * x)
 
 
 def first_call_and_cache_hits():

@@ -23,6 +23,7 @@ from torch._inductor.virtualized import V
 
 from anynpu import engines
 from anynpu.compiler import nodes, user_kernels
+from anynpu.compiler.settled import SettledKernel
 from anynpu.compiler.user_kernels import launch
 from anynpu.compiler.user_kernels.lowering import TracedLaunch, is_dynamic, lower_to_operator
 from anynpu.engines.cuda.graphs import is_engine_capturing
@@ -132,20 +133,20 @@ class _TunedByKey:
         self._name = name
         self._source = source
         self._key_of = operator.itemgetter(*key_positions)
-        self._runs: dict[Any, Callable[..., Any]] = {}
+        self._kernels: dict[Any, SettledKernel] = {}
 
     def run(self, *args: Any, stream: int) -> Any:
         key = self._key_of(args)
-        run = self._runs.get(key) or self._run_for(key)
-        return run(*args, stream=stream)
+        kernel = self._kernels.get(key) or self._kernel_for(key)
+        return kernel.launcher()(*args, stream=stream)
 
-    def _run_for(self, key: Any) -> Callable[..., Any]:
-        if self._runs and is_engine_capturing():
-            return next(iter(self._runs.values()))
+    def _kernel_for(self, key: Any) -> SettledKernel:
+        if self._kernels and is_engine_capturing():
+            return next(iter(self._kernels.values()))
         # Another text is another file, and has its own entry in the cache of winners.
         module = codecache.PyCodeCache.load(f"{self._source}\n# key: {key!r}\n")
-        self._runs[key] = getattr(module, self._name).run
-        return self._runs[key]
+        self._kernels[key] = SettledKernel(getattr(module, self._name))
+        return self._kernels[key]
 
 
 def _time_on_clones(original: Callable[..., Any], tuner: Any, args: Any, kwargs: Any) -> Any:

@@ -8,6 +8,7 @@ from torch._inductor.codecache import CudaKernelParamCache
 from anynpu.compiler.groups.cuda.description import splits
 from anynpu.compiler.groups.cuda.variants import Variants
 from anynpu.compiler.groups.plan import LOAD_META, Plan
+from anynpu.compiler.settled import SettledKernel
 
 _MOST_REMEMBERED = 4096
 
@@ -33,21 +34,22 @@ class GroupedLauncher:
             CudaKernelParamCache.cache[variants.kernel_name] = params | changes
         self.plan = Plan.parse(plan)
         self._sizes_of = operator.itemgetter(*self.plan.axis_arguments.values())
-        self._launches: dict[Any, tuple[Any, tuple[int, int, int], str | None]] = {}
+        self._kernels = {name: SettledKernel(tuner) for name, tuner in active.items()}
+        self._launches: dict[Any, tuple[SettledKernel, tuple[int, int, int], str | None]] = {}
 
-    def run(self, *arguments: Any, stream: int, **options: Any) -> None:
+    def run(self, *arguments: Any, stream: int) -> None:
         sizes = self._sizes_of(arguments)
-        run, grid, split = self._launches.get(sizes) or self._choose(sizes, arguments)
+        kernel, grid, split = self._launches.get(sizes) or self._choose(sizes, arguments)
         if split:
             self._variants.prepare(split, arguments, grid[0])
-        run(*arguments, *grid, stream=stream, **options)
+        kernel.launcher()(*arguments, *grid, stream=stream)
 
     def _choose(self, sizes: Any, arguments: tuple[Any, ...]) -> Any:
         name, policy = self.plan.choose(arguments)
         split = name if splits(self.plan.variants[name]["config"]) else None
         if len(self._launches) >= _MOST_REMEMBERED:
             self._launches.clear()
-        launch = self._variants.get(name).run, self.plan.grid(policy, arguments), split
+        launch = self._kernels[name], self.plan.grid(policy, arguments), split
         self._launches[sizes] = launch
         return launch
 
