@@ -17,6 +17,7 @@ Example = tuple[nn.Module, tuple[Tensor, ...]]
 
 # Prints the seconds and bytes of one load. The import of Inductor and the device's start are not
 # part of it. Memory is the process's peak on the host, and on cuda also what the GPU has in use.
+# Nor is PyTorch's trial of each vector instruction set, which takes a process of its own for each.
 _MEASURE_A_LOAD = """
 import re, sys, time, torch, torch_npu, torch._inductor.package, torch._inductor.codecache
 path, device, engine = sys.argv[1:]
@@ -24,6 +25,7 @@ def memory(field):
     host = 1024 * int(re.search(field + r":\\s*(\\d+)", open("/proc/self/status").read())[1])
     return host - (torch.cuda.mem_get_info()[0] if engine == "cuda" else 0)
 torch.ones(1, device=device).item()
+torch._inductor.cpu_vec_isa.VecISA.check_build = lambda *_: True
 torch._inductor.codecache.get_device_information(engine)
 open("/proc/self/clear_refs", "w").write("5")
 before, start = memory("VmRSS"), time.perf_counter()
