@@ -214,6 +214,14 @@ def test_an_empty_grid_launches_nothing():
     assert run_axpy(empty, empty).shape == (0,)
 
 
+@pytest.mark.only_on("cuda", reason="the interpreter compiles nothing")
+def test_a_captured_launch_returns_its_compiled_kernel(x, y):
+    compiled = axpy[(4,)](x, x, y, 100, 2.0)
+    with npu.graph(npu.NPUGraph()):
+        assert axpy[(4,)](x, x, y, 100, 2.0) is compiled
+    assert compiled.n_regs > 0
+
+
 @pytest.mark.only_on("cuda", reason="there is no other device for Triton")
 def test_the_engines_own_tensors_are_left_to_triton(x, y):
     assert_close(run_axpy(x.cpu().cuda(), y.cpu().cuda()).cpu(), (2 * x + y).cpu())

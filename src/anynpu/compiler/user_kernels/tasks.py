@@ -48,13 +48,16 @@ def npu_of(kernel: str, arguments: Iterable[Any]) -> int | None:
 
 def submit(kernel: str, device: int, run: Callable[..., Any], arguments: dict[str, Any]) -> Any:
     """`run` gets the arguments with engine tensors. Returns its result, or None if it must wait."""
-    leaves = values = list(arguments.values())
-    rebuild: _Rebuild = tuple
-    if not _LEAVES.issuperset(map(type, values)):
-        rebuild = _take_apart(tuple(values), leaves := [])
-    task = _task(kernel, device, tuple(map(type, leaves)))
-    # Only the leaves hold tensors, since a graph keeps the rest for longer than their memory.
-    return task.submit([run, tuple(arguments), rebuild, *leaves])[0]
+    rebuild: _Rebuild
+    if _LEAVES.issuperset(map(type, arguments.values())):
+        leaves, rebuild = list(arguments.values()), tuple
+    else:
+        leaves = []
+        rebuild = _take_apart(tuple(arguments.values()), leaves)
+    task, result = _task(kernel, device, tuple(map(type, leaves))), [None]
+    # A graph keeps `run` and `rebuild` after the tensors are freed, so neither may hold one.
+    task.submit([run, result, tuple(arguments), rebuild, *leaves])
+    return result[0]
 
 
 @functools.lru_cache(maxsize=4096)
@@ -62,13 +65,14 @@ def _task(kernel: str, device: int, kinds: tuple[type, ...]) -> "core.Task":
     # A signature does not say which pointers are written through.
     writes = range(sum(issubclass(kind, Tensor) for kind in kinds))
     return core.Task(
-        _run_on_engine, device, writes, allocate_outputs=lambda _: [None], name=f"triton::{kernel}"
+        _run_on_engine, device, writes, allocate_outputs=lambda _: [], name=f"triton::{kernel}"
     )
 
 
 def _run_on_engine(inputs: list[Any]) -> list[Any]:
-    run, names, rebuild, *leaves = inputs
-    return [run(dict(zip(names, rebuild(iter(leaves)), strict=True)))]
+    run, result, names, rebuild, *leaves = inputs
+    result[0] = run(dict(zip(names, rebuild(iter(leaves)), strict=True)))
+    return []
 
 
 @functools.cache
