@@ -172,7 +172,6 @@ def check_architecture(model: transformers.PreTrainedModel) -> None:
 
 def use_faster_kernels(model: nn.Module) -> None:
     """Optional. With no Python left in a step, its time is that of its kernels."""
-    has_onednn = anynpu.engine_name() == "cpu" and torch.backends.mkldnn.is_available()
     for module in model.modules():
         if type(module).__name__ in PLAIN_RMS_NORMS:  # one kernel on a GPU, in place of six
             module.forward = functools.partial(
@@ -181,8 +180,19 @@ def use_faster_kernels(model: nn.Module) -> None:
                 weight=module.weight,
                 eps=module.variance_epsilon,
             )
-        elif type(module) is nn.Linear and has_onednn:  # most of a step's time on a CPU
-            module.forward = functools.partial(onednn_linear, module)
+        elif type(module) is nn.Linear and onednn_multiplies(module.weight.dtype):
+            module.forward = functools.partial(onednn_linear, module)  # most of a step on a CPU
+
+
+def onednn_multiplies(dtype: torch.dtype) -> bool:
+    """Half precision takes instructions that many processors lack."""
+    if anynpu.engine_name() != "cpu" or not torch.backends.mkldnn.is_available():
+        return False
+    if dtype == torch.bfloat16:
+        return torch.ops.mkldnn._is_mkldnn_bf16_supported()
+    if dtype == torch.float16:
+        return torch.ops.mkldnn._is_mkldnn_fp16_supported()
+    return dtype == torch.float32
 
 
 def onednn_linear(layer: nn.Linear, x: Tensor) -> Tensor:

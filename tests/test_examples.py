@@ -105,6 +105,20 @@ def test_the_demo_is_silent_in_strict_mode_only_in_bfloat16(run_demo, example, m
     assert "in bfloat16:" in capsys.readouterr().out
 
 
+@pytest.mark.only_on("cpu", reason="only it uses oneDNN")
+def test_half_precision_layers_run_on_a_processor_that_lacks_the_instructions(run_python):
+    code = f"""
+        import sys; sys.path.insert(0, {str(EXAMPLES)!r})
+        import torch, paged_decoding
+        for dtype in (torch.bfloat16, torch.float16):
+            layer, x = torch.nn.Linear(8, 8).to("npu", dtype), torch.randn(2, 8).to("npu", dtype)
+            expected = layer(x)
+            paged_decoding.use_faster_kernels(layer)
+            torch.testing.assert_close(layer(x), expected, rtol=0.02, atol=0.02)
+        """
+    run_python(code, ONEDNN_MAX_CPU_ISA="AVX2")
+
+
 def test_the_demo_fails_if_the_graph_keeps_its_captured_lengths(run_demo, monkeypatch):
     update = torch.npu.NPUGraph.update
     monkeypatch.setattr(torch.npu.NPUGraph, "update", lambda graph, _: update(graph, [{}]))
