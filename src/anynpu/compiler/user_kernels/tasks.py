@@ -16,7 +16,6 @@ _Rebuild = Callable[[Iterator[Any]], Any]
 
 # Sorting out an argument is quickest by its exact type.
 _SCALARS = frozenset({int, float, bool, str, type(None)})
-_LEAVES = _SCALARS | {Tensor, torch.nn.Parameter}
 
 
 def tensors_in(arguments: Iterable[Any]) -> list[Tensor]:
@@ -48,15 +47,14 @@ def npu_of(kernel: str, arguments: Iterable[Any]) -> int | None:
 
 def submit(kernel: str, device: int, run: Callable[..., Any], arguments: dict[str, Any]) -> Any:
     """`run` gets the arguments with engine tensors. Returns its result, or None if it must wait."""
-    rebuild: _Rebuild
-    if _LEAVES.issuperset(map(type, arguments.values())):
-        leaves, rebuild = list(arguments.values()), tuple
-    else:
-        leaves = []
-        rebuild = _take_apart(tuple(arguments.values()), leaves)
-    task, result = _task(kernel, device, tuple(map(type, leaves))), [None]
-    # A graph keeps `run` and `rebuild` after the tensors are freed, so neither may hold one.
-    task.submit([run, result, tuple(arguments), rebuild, *leaves])
+    # Only `leaves` holds tensors: a graph keeps a task's other inputs after the tensors are freed.
+    scalars, rebuilds, result = dict(arguments), {}, [None]
+    leaves: list[Any] = []
+    for name, value in arguments.items():
+        if type(value) not in _SCALARS:
+            scalars[name], rebuilds[name] = None, _take_apart(value, leaves)
+    task = _task(kernel, device, tuple(map(type, leaves)))
+    task.submit([run, result, scalars, rebuilds, *leaves])
     return result[0]
 
 
@@ -70,8 +68,9 @@ def _task(kernel: str, device: int, kinds: tuple[type, ...]) -> "core.Task":
 
 
 def _run_on_engine(inputs: list[Any]) -> list[Any]:
-    run, result, names, rebuild, *leaves = inputs
-    result[0] = run(dict(zip(names, rebuild(iter(leaves)), strict=True)))
+    run, result, scalars, rebuilds, *leaves = inputs
+    remaining = iter(leaves)
+    result[0] = run(scalars | {name: rebuild(remaining) for name, rebuild in rebuilds.items()})
     return []
 
 
