@@ -19,7 +19,7 @@ def nothing(x):
     pass
 
 
-def autotuner(kind=triton_heuristics.CachingAutotuner, scratch=0, **options):
+def autotuner(kind=triton_heuristics.CachingAutotuner, scratch=0):
     """Its kernel returns whether Triton has an allocator."""
 
     def launcher(x, stream):
@@ -35,7 +35,6 @@ def autotuner(kind=triton_heuristics.CachingAutotuner, scratch=0, **options):
         optimize_mem=False,
         heuristic_type=HeuristicType.USER_AUTOTUNE,
         inductor_meta={"kernel_name": "nothing", "kernel_num_gb": 1.0},
-        **options,
     )
     vars(launcher).update(config=config, store_cubin=False, cache_hash="")
     kernel = SimpleNamespace(metadata=SimpleNamespace(global_scratch_size=scratch))

@@ -16,8 +16,8 @@ from benchmarks.harness import Context, Meter, Row, Target, against_plain, timed
 Example = tuple[nn.Module, tuple[Tensor, ...]]
 
 # Prints the seconds and bytes of one load. The import of Inductor and the device's start are not
-# part of it. Memory is the process's peak on the host, and on cuda also what the GPU has in use.
-# Nor is PyTorch's trial of each vector instruction set, which takes a process of its own for each.
+# part of it, and PyTorch's trial of vector instruction sets, a process for each, is skipped.
+# Memory is the process's peak on the host, and on cuda also what the GPU has in use.
 _MEASURE_A_LOAD = """
 import re, sys, time, torch, torch_npu, torch._inductor.package, torch._inductor.codecache
 path, device, engine = sys.argv[1:]
