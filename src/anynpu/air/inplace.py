@@ -77,10 +77,16 @@ def restore_writes(module: GraphModule) -> None:
         _write_directly(copy)
 
 
+class _Updater(FakeTensorUpdater):
+    def hash_node(self, node: Node) -> Any:
+        """PyTorch 2.11 knows the arguments by their tuple's address, which a new one may reuse."""
+        return super().hash_node(node), *node.all_input_nodes
+
+
 def _updater(module: GraphModule) -> FakeTensorUpdater:
     takes_module = "gm" in FakeTensorUpdater.__init__.__code__.co_varnames[:2]
     subject: Any = module if takes_module else module.graph
-    return FakeTensorUpdater(subject)
+    return _Updater(subject)
 
 
 def _write_directly(copy: Node) -> None:
