@@ -5,6 +5,7 @@ import torch
 from torch.nn.functional import conv1d, silu
 from torch.testing import assert_close
 
+from anynpu.device import faults
 from anynpu.integrations import fla_npu, vllm_ascend  # noqa: F401
 from tests.ops.linear_attention import oracles
 
@@ -78,9 +79,21 @@ def test_rejected_drafts_leave_the_convolution(version):
     ("count", "line", "message"), [(1, 5, "index 5 is out of range"), (2, 1, "states of 4 rows")]
 )
 def test_a_state_that_is_absent_or_too_small_is_refused(count, line, message):
+    convolve = Filter("0.35")
+    before = convolve.states.cpu()
     with pytest.raises(RuntimeError, match=message):
-        Filter("0.35")([torch.randn(count, CHANNELS)], [line], accepted=[1])
-        torch.npu.synchronize()
+        convolve([torch.randn(count, CHANNELS)], [line], accepted=[1])
+    assert torch.equal(convolve.states.cpu(), before)
+
+
+def test_a_refused_sequence_is_left_out_where_faults_do_not_stop_the_call(monkeypatch):
+    found, convolve = [], Filter("0.35")
+    monkeypatch.setattr(faults, "check", lambda bad, *rest: bad.any() and found.append(rest[-1]))
+    before, token = convolve.states.cpu(), torch.randn(1, CHANNELS)
+    convolve([torch.randn(2, CHANNELS), token], [1, 2], accepted=[1, 1])
+    before[2] = torch.cat([before[2, 1:], token])
+    assert torch.equal(convolve.states.cpu(), before)
+    assert len(found) == 1 and "the drafts need states" in found[0]
 
 
 @pytest.mark.parametrize(

@@ -139,6 +139,7 @@ def convolve(
     kept = torch.full_like(lengths, history) if accepted is None else lengths + history - 1
     message = check.message("the drafts need states of {value} rows, but those have {limit}")
     faults.check(runs & (kept > depth), kept, depth, message)
+    runs &= kept <= depth
     rows = torch.arange(depth, device=x.device) - depth + kept.unsqueeze(1)
     places = torch.stack([torch.where(runs, safe, -1).unsqueeze(1).expand_as(rows), rows], 2)
     write_rows(check.operator, states, places.flatten(0, 1), windows.flatten(0, 1).to(x.dtype))
