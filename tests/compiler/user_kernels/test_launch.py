@@ -210,9 +210,11 @@ def test_an_empty_grid_launches_nothing():
 
 @pytest.mark.only_on("cuda", reason="on cpu, a launch returns nothing")
 def test_a_captured_launch_returns_its_compiled_kernel(x, y):
-    compiled = axpy[(4,)](x, x, y, 100, 2.0)
+    kernel = triton.jit(axpy.fn)  # threads that race to compile a shared one leave several copies
+    compiled = kernel[(4,)](x, x, y, 100, 2.0)
     with npu.graph(npu.NPUGraph()):
-        assert axpy[(4,)](x, x, y, 100, 2.0) is compiled
+        captured = kernel[(4,)](x, x, y, 100, 2.0)
+    assert captured is compiled
     assert compiled.n_regs > 0
 
 

@@ -91,7 +91,8 @@ def twin_of(kernel: JITFunction) -> JITFunction:
     try:
         return kernel.npu_twin
     except AttributeError:
-        twin = kernel.npu_twin = mark(copy.copy(kernel))
+        twin = mark(copy.copy(kernel))
         twin.device_caches = collections.defaultdict(twin.create_binder)
         twin._do_compile = functools.partial(_compile_with_enough_warps, twin)
-        return twin
+        # Threads that launch at once must all get one twin, and a finished one.
+        return vars(kernel).setdefault("npu_twin", twin)
