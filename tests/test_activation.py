@@ -49,7 +49,7 @@ def test_a_failed_import_leaves_pytorch_as_it_was_and_can_be_retried(run_python,
     install_metadata(tmp_path, "torch_npu")
     run_python(
         f"""
-        import os, sys, pytest, torch
+        import os, sys, pytest, tests.native.no_binaries, torch
         from unittest import mock
 
         def refused(cause, message):

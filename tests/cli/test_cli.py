@@ -7,6 +7,7 @@ import torch
 
 import anynpu
 from anynpu import cli, engines, settings
+from anynpu.native import prebuilt
 
 
 @pytest.fixture
@@ -77,7 +78,9 @@ partitioners.has_recomputable_rng_ops = lambda graph, strictly: False"""
 
 def test_a_cache_that_cannot_be_written(info, tmp_path):
     (tmp_path / "file").touch()
-    status, output = info(ANYNPU_CACHE_DIR=tmp_path / "file" / "cache")
+    status, output = info(
+        "import tests.native.no_binaries", ANYNPU_CACHE_DIR=tmp_path / "file/cache"
+    )
     assert status == 1
     assert "Set ANYNPU_CACHE_DIR" in rows(output, "Problem")[0]
 
@@ -104,7 +107,8 @@ def test_a_missing_or_unknown_command_prints_the_usage(arguments, capsys):
     assert "usage: anynpu" in capsys.readouterr().err
 
 
-def test_cmake_prefix_says_why_there_is_no_core(monkeypatch, capsys):
+def test_cmake_prefix_says_why_there_is_no_core(monkeypatch, capsys, tmp_path):
+    monkeypatch.setattr(prebuilt, "FOLDER", tmp_path / "binaries")
     monkeypatch.setenv("CXX", "no-such-compiler")
     assert cli.main(["cmake-prefix"]) == 1
     printed = capsys.readouterr()

@@ -9,6 +9,7 @@ import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 import torch
@@ -122,7 +123,8 @@ def test_concurrent_first_uses_share_one_build(cache, tmp_path, capsys):
 def test_a_killed_build_harms_no_later_one(cache, tmp_path):
     (tmp_path / "pause").touch()
     with subprocess.Popen(
-        [sys.executable, "-c", "import torch_npu"],
+        [sys.executable, "-c", "import tests.native.no_binaries, torch_npu"],
+        cwd=Path(__file__).parents[2],
         env={**os.environ, "ANYNPU_CACHE_DIR": str(cache)},
     ) as process:
         try:

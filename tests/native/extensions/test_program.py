@@ -84,7 +84,8 @@ def test_the_settings_apply(start):
 )
 def test_a_setting_that_gives_no_device_is_named_at_first_use(start, setting):
     name, value = setting.split("=")
-    done = start("program", "describe", CUDA_VISIBLE_DEVICES="", **{name: value})
+    no_gpu = {"CUDA_VISIBLE_DEVICES": "", "ANYNPU_ENGINE": "auto"}
+    done = start("program", "describe", **no_gpu | {name: value})
     assert done.returncode == 1, done.stderr
     assert re.match(rf"0\nerror: No npu device is visible.*{name}='?{value}", done.stdout)
     assert ("anynpu: no npu device" in done.stderr) == (value != "off")
