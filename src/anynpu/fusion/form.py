@@ -39,6 +39,20 @@ class Op(enum.Enum):
     RSQRT = enum.auto()
     RELU = enum.auto()  # it keeps NaN
     ROW_SUM = enum.auto()  # each element becomes the sum of its row
+    # The rest are only in a resident kernel. Its largest and smallest keep NaN too.
+    ROW_MAX = enum.auto()
+    MAX = enum.auto()
+    MIN = enum.auto()
+    ABS = enum.auto()
+    COS = enum.auto()
+    SIN = enum.auto()
+    ROUND = enum.auto()  # ties go to even
+    EQUAL = enum.auto()
+    LESS = enum.auto()
+    NOT = enum.auto()
+    AND = enum.auto()
+    OR = enum.auto()
+    SELECT = enum.auto()  # as `torch.where`
 
 
 @dataclass(frozen=True)

@@ -13,6 +13,7 @@ from anynpu.fusion.options import Options
 from anynpu.fusion.passes import operators, runs
 from anynpu.fusion.passes.absorption import Absorber
 from anynpu.fusion.passes.attention import attention_of
+from anynpu.fusion.resident.stretches import Finder
 from anynpu.fusion.rewrite import Piece, rewrite
 from anynpu.fusion.tape import Tape
 from anynpu.fusion.work import Fused, Launch, Unit
@@ -63,10 +64,13 @@ class _Optimizer:
         self._failures: dict[str, tuple[Fused, str]] = {}
 
     def plan(self, launches: list[Launch], step: "core.Step | None") -> list[Unit]:
-        candidates = [each for each in launches if not self._why_excluded(each)]
-        absorber = Absorber(launches, candidates, self._tape, self._options, emitter().serves)
-        replaced = absorber.gemms()
-        for launch in launches:
+        replaced = self._resident_kernels(launches, step)
+        taken = {member for unit in replaced.values() for member in unit.members}
+        rest = [each for each in launches if each not in taken]
+        if candidates := [each for each in rest if not self._why_excluded(each)]:
+            absorber = Absorber(launches, candidates, self._tape, self._options, emitter().serves)
+            replaced |= absorber.gemms()
+        for launch in rest:
             if not self._why_unscoped(launch) and (unit := attention_of(launch, self._tape)):
                 replaced[launch] = unit
         absorbed = {member for unit in replaced.values() for member in unit.members} - set(replaced)
@@ -107,6 +111,17 @@ class _Optimizer:
                 reason = failure or self._obstacle(unit) or "no neighbour can be fused with it"
                 report.left_alone[unit.captured.entry] = reason
         return report
+
+    def _resident_kernels(
+        self, launches: list[Launch], step: "core.Step | None"
+    ) -> dict[Launch, Fused]:
+        """They are built at once, so that the members of one that fails can be planned anew."""
+        blocks = emitter().resident_blocks(self._tape.device)
+        if not blocks or self._options.keeps_members_apart:
+            return {}
+        finder = Finder(self._tape, self._options, blocks, self._why_unscoped)
+        found = finder.kernels(launches, _describe(step))
+        return {place: unit for place, unit in found.items() if self._kernel(unit)}
 
     def _why_unscoped(self, launch: Launch) -> str | None:
         if None in launch.scopes:

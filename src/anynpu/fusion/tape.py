@@ -37,10 +37,16 @@ class Tape:
             for launch in launches:
                 for transient in launch.transients:
                     self.users[transient].append(launch)
+        self._positions = {step: position for position, step in enumerate(self._steps)}
 
     def is_private(self, view: View, *launches: Launch) -> bool:
         """Whether nothing but these can see its memory."""
         return bool(view.transient) and set(self.users[view.transient]) <= set(launches)
+
+    def is_overwritten(self, view: View, first: Launch, last: Launch) -> bool:
+        """Whether it might be, between the two."""
+        between = self._steps[self._positions[first] + 1 : self._positions[last]]
+        return any(not isinstance(each, Launch) or each.overwrites(view) for each in between)
 
     def pieces(self, options: Options) -> Iterator[tuple[list[Launch], "core.Step | None"]]:
         """Launches, and the step that follows them. A step that may be passed goes ahead of them.

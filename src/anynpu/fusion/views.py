@@ -98,6 +98,21 @@ class View:
         sizes, strides = (tuple(each[dim] for dim in dims) for each in (self.sizes, self.strides))
         return self.shaped(sizes, strides)
 
+    def narrow(self, axis: int, first: int, length: int) -> "View":
+        sizes = (*self.sizes[:axis], length, *self.sizes[axis + 1 :])
+        distance = first * self.strides[axis] * self.dtype.itemsize
+        return replace(self, start=self.start + distance, sizes=sizes)
+
+    def halves(self, axis: int) -> list["View"]:
+        half = self.sizes[axis] // 2
+        return [self.narrow(axis, first, half) for first in (0, half)]
+
+    def unsqueeze(self, axis: int) -> "View":
+        sizes, strides = list(self.sizes), list(self.strides)
+        sizes.insert(axis, 1)
+        strides.insert(axis, 0)
+        return self.shaped(tuple(sizes), tuple(strides))
+
     def broadcast_to(self, sizes: Sizes) -> "View":
         own = [step if size > 1 else 0 for size, step in zip(self.sizes, self.strides, strict=True)]
         return self.shaped(sizes, tuple(([0] * len(sizes) + own)[len(own) :]))

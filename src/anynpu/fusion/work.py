@@ -7,6 +7,7 @@ from torch import Tensor
 from torch._ops import OpOverload
 
 from anynpu.fusion.form import Node
+from anynpu.fusion.resident.form import Resident
 from anynpu.fusion.scopes import Scopes
 from anynpu.fusion.views import View
 from anynpu.native import core
@@ -78,7 +79,7 @@ class Fused(Work):
 
     # In their place they would compute the same.
     members: list[Launch]
-    node: Node
+    node: Node | Resident
     ending: str  # why it has no more members
     numbers: list[float] = field(default_factory=list)
 

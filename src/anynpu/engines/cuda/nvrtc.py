@@ -68,14 +68,17 @@ class Kernel:
         limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
         _checked(driver.cuFuncSetAttribute(self._function, limit, shared_bytes))
         self._shared_bytes, self._launch = shared_bytes, driver.cuLaunchKernel
+        self._launch_together = driver.cuLaunchCooperativeKernel
         self._gpu = torch.cuda.current_device()
 
-    def launch(self, blocks: int, threads: int, arguments: bytes) -> None:
+    def launch(self, blocks: int, threads: int, arguments: bytes, together: bool = False) -> None:
+        """`together` is a cooperative launch: all its blocks run at once, or it raises."""
         _bind_context()
         pointer = ctypes.c_char_p(arguments)
         stream = torch._C._cuda_getCurrentRawStream(self._gpu)
         shape = blocks, 1, 1, threads, 1, 1, self._shared_bytes
-        _checked(self._launch(self._function, *shape, stream, ctypes.addressof(pointer), 0))
+        given = self._function, *shape, stream, ctypes.addressof(pointer)
+        _checked(self._launch_together(*given) if together else self._launch(*given, 0))
 
 
 def tensor_map(

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from anynpu import engines
 from anynpu.fusion.form import Gemm, Node
+from anynpu.fusion.resident.form import Resident
 
 
 @dataclass(frozen=True)
@@ -31,7 +32,10 @@ class Emitter(Protocol):
     def serves(self, gemm: Gemm) -> bool:
         """The launches of one that it refuses are planned anew. It serves every other node."""
 
-    def build(self, node: Node, index: int, early: bool) -> Kernel:
+    def resident_blocks(self, index: int) -> int:
+        """That a resident kernel would have on the npu `index`. With 0 it is given none."""
+
+    def build(self, node: Node | Resident, index: int, early: bool) -> Kernel:
         """For the npu `index`. It may run the kernel, but only on tensors of its own.
 
         `early` is the option `early_start`.

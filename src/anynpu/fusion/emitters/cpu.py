@@ -24,6 +24,11 @@ TAKES_INDICES = False  # an error on one of OpenMP's threads ends the process
 _MOST_ROWS = 8
 
 
+def resident_blocks(index: int) -> int:
+    """A call costs next to nothing here, so there is no ramp to save."""
+    return 0
+
+
 def build(node: form.Node, index: int, early: bool) -> Kernel:
     if isinstance(node, form.Run):
         return _build_run(node, index)

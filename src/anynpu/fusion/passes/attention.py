@@ -7,8 +7,9 @@ from anynpu.fusion.views import View
 from anynpu.fusion.work import Fused, Launch
 from anynpu.ops.attention.description import UNBOUNDED, Attention
 
+PAGED = "anynpu::attend"
 _CUDNN = "_scaled_dot_product_cudnn_attention"
-_SDPA = (
+SDPA = (
     _CUDNN,
     "_scaled_dot_product_efficient_attention",
     "_scaled_dot_product_flash_attention",
@@ -19,23 +20,28 @@ _SDPA = (
 def attention_of(launch: Launch, tape: Tape) -> Fused | None:
     if not all(view.operand.is_plain for view in launch.reads):
         return None
-    if launch.kind == "anynpu::attend":
-        return _paged(launch)
-    return _dense(launch, tape) if launch.kind in _SDPA else None
+    if launch.kind == PAGED:
+        return paged(launch)
+    return _dense(launch, tape) if launch.kind in SDPA else None
 
 
-def _dense(launch: Launch, tape: Tape) -> Fused | None:
+def is_plain_sdpa(launch: Launch, tape: Tape) -> bool:
+    """Whether each query may see every key, and nothing but the result is used."""
     given = launch.arguments
     query, key, value = (given[name] for name in ("query", "key", "value"))
-    out, *others = launch.writes
-    is_decode = (
-        query.sizes[2] == 1
-        and key.sizes[:3] == value.sizes[:3]
+    return (
+        key.sizes[:3] == value.sizes[:3]
         and key.sizes[0] == query.sizes[0]
         and not (given["dropout_p"] or given["is_causal"])
         and _are_floats(launch.reads)
+        and all(tape.is_private(each, launch) for each in launch.writes[1:] if each.numel)
     )
-    if not is_decode or any(each.numel and not tape.is_private(each, launch) for each in others):
+
+
+def _dense(launch: Launch, tape: Tape) -> Fused | None:
+    given, out = launch.arguments, launch.writes[0]
+    query, key, value = (given[name] for name in ("query", "key", "value"))
+    if query.sizes[2] != 1 or not is_plain_sdpa(launch, tape):
         return None
     # With a head for each processor there is nothing to share out, and cuDNN's kernel is faster.
     heads = key.sizes[0] * key.sizes[1]
@@ -51,7 +57,7 @@ def _dense(launch: Launch, tape: Tape) -> Fused | None:
     return _fused(launch, views, node)
 
 
-def _paged(launch: Launch) -> Fused | None:
+def paged(launch: Launch) -> Fused | None:
     """The launch is an operator or a Python task, and takes the fields of a description."""
     tensors = iter(launch.inputs)
     fields = (next(tensors) if each is ... else each for each in launch.captured.python_inputs())

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -15,14 +15,14 @@ from anynpu.ops.activation.api import FAST_GELU_SLOPE
 
 
 def _operator(op: Op, is_reflected: bool = False) -> Callable[["Term", "Term | float"], "Term"]:
-    return lambda own, other: _apply(op, other, own) if is_reflected else _apply(op, own, other)
+    return lambda own, other: apply(op, other, own) if is_reflected else apply(op, own, other)
 
 
 @dataclass(frozen=True, eq=False)
 class Term:
-    """A tree, whose leaves are numbers and matrices."""
+    """A tree, whose leaves are numbers and views. A dtype casts its operand."""
 
-    source: Op | View | form.Literal | form.Accumulator
+    source: Op | torch.dtype | View | form.Literal | form.Accumulator
     operands: tuple["Term", ...] = ()
 
     __add__, __radd__ = _operator(Op.ADD), _operator(Op.ADD, is_reflected=True)
@@ -44,7 +44,7 @@ class Statement:
     term: Term
 
 
-def _apply(op: Op, *operands: Term | float) -> Term:
+def apply(op: Op, *operands: Term | float) -> Term:
     terms = (
         each if isinstance(each, Term) else Term(form.Literal(float(each))) for each in operands
     )
@@ -56,22 +56,22 @@ def _scaled(x: Any, alpha: float) -> Any:
 
 
 def _gated(x: Term, gate: Term) -> Term:
-    return x * _apply(Op.SIGMOID, gate)
+    return x * apply(Op.SIGMOID, gate)
 
 
 def _gelu(x: Term, approximate: str) -> Term:
     if approximate == "tanh":
         return _gated(x, math.sqrt(8 / math.pi) * x * (1 + 0.044715 * x * x))
-    return 0.5 * x * (1 + _apply(Op.ERF, x * math.sqrt(0.5)))
+    return 0.5 * x * (1 + apply(Op.ERF, x * math.sqrt(0.5)))
 
 
 def _mean(x: Term, columns: int) -> Term:
-    return _apply(Op.ROW_SUM, x) / columns
+    return apply(Op.ROW_SUM, x) / columns
 
 
 def _normalized(x: Term, columns: int, eps: float | None, weight: Any, bias: Any = None) -> Term:
     eps = torch.finfo(torch.float32).eps if eps is None else eps
-    x = x * _apply(Op.RSQRT, _mean(x * x, columns) + eps)
+    x = x * apply(Op.RSQRT, _mean(x * x, columns) + eps)
     x = x * weight if weight else x
     return x + bias if bias else x
 
@@ -84,19 +84,19 @@ POINTWISE: _Formulas = {
     "clone": lambda x, memory_format: x,
     "copy": lambda _, source, *rest: source,
     "div": lambda x, other, rounding_mode=None: None if rounding_mode else x / other,
-    "exp": lambda x: _apply(Op.EXP, x),
+    "exp": lambda x: apply(Op.EXP, x),
     "gelu": _gelu,
     "mul": lambda x, other: x * other,
-    "neg": lambda x: _apply(Op.NEG, x),
+    "neg": lambda x: apply(Op.NEG, x),
     "pow": lambda x, power: x * x if power == 2 else x * x * x if power == 3 else None,
     "reciprocal": lambda x: 1 / x,
-    "relu": lambda x: _apply(Op.RELU, x),
-    "rsqrt": lambda x: _apply(Op.RSQRT, x),
-    "sigmoid": lambda x: _apply(Op.SIGMOID, x),
+    "relu": lambda x: apply(Op.RELU, x),
+    "rsqrt": lambda x: apply(Op.RSQRT, x),
+    "sigmoid": lambda x: apply(Op.SIGMOID, x),
     "silu": lambda x: _gated(x, x),
-    "sqrt": lambda x: _apply(Op.SQRT, x),
+    "sqrt": lambda x: apply(Op.SQRT, x),
     "sub": lambda x, other, alpha: x - _scaled(other, alpha),
-    "tanh": lambda x: _apply(Op.TANH, x),
+    "tanh": lambda x: apply(Op.TANH, x),
 }
 # These need whole rows, and take the number of columns first.
 BY_ROWS: _Formulas = {
@@ -107,7 +107,7 @@ BY_ROWS: _Formulas = {
     "native_layer_norm": lambda n, x, _, weight, bias, eps: _normalized(
         x - _mean(x, n), n, eps, weight, bias
     ),
-    "sum": lambda n, x, *_: _apply(Op.ROW_SUM, x),
+    "sum": lambda n, x, *_: apply(Op.ROW_SUM, x),
 }
 
 
@@ -126,7 +126,7 @@ def statement_of(launch: Launch, rows: int, columns: int) -> Statement | None:
         return None
     out = launch.writes[0]
     if kind == "anynpu::swiglu":
-        given = _halves(given[0])
+        given = given[0].halves(launch.arguments["axis"] % len(given[0].sizes))
     # Operands are broadcast to the result, unless that is a sum.
     space = given[0] if kind in ("mean", "sum") else out
     matrices: dict[View, Any] = {
@@ -134,7 +134,7 @@ def statement_of(launch: Launch, rows: int, columns: int) -> Statement | None:
         for each in given
         if isinstance(each, View)
     }
-    result = _as_matrix(out if space is out else _as_column(out), rows, columns)
+    result = _as_matrix(out if space is out else out.unsqueeze(len(out.sizes)), rows, columns)
     if not result or not all(matrices.values()):
         return None
     terms = [Term(matrices[each]) if isinstance(each, View) else each for each in given]
@@ -143,33 +143,24 @@ def statement_of(launch: Launch, rows: int, columns: int) -> Statement | None:
 
 
 def _takes_rows(launch: Launch, rows: int, columns: int) -> bool:
-    """Whether the axes that it reduces or halves are the last, and make up the columns."""
+    columns *= 2 if launch.kind == "anynpu::swiglu" else 1
+    return reduced_columns(launch) == columns and launch.reads[0].numel == rows * columns
+
+
+def reduced_columns(launch: Launch) -> int:
+    """The elements of the axes that it reduces or halves. 0 unless those axes are the last."""
     given, sizes = launch.arguments, launch.reads[0].sizes
     if launch.kind == "anynpu::swiglu":
         axes: Sequence[int] = [given["axis"]]
-        columns *= 2
     elif launch.kind in ("mean", "sum"):
         axes = given.get("dim") or range(len(sizes))
         if given.get("dtype") not in (None, torch.float32):  # it would round what it reads
-            return False
+            return 0
     else:
         axes = range(-len(given.get("normalized_shape") or given["gamma"].sizes), 0)
     taken = [each for axis, each in enumerate(sizes) if {axis, axis - len(sizes)} & set(axes)]
     first = min((axis % len(sizes) for axis in axes), default=0) if sizes else 0
-    is_last = math.prod(sizes[first:]) == math.prod(taken) == columns
-    return is_last and math.prod(sizes[:first]) == rows
-
-
-def _halves(whole: View) -> list[View]:
-    """Of its last axis that has more than one element."""
-    axis = max(axis for axis, size in enumerate(whole.sizes) if size > 1)
-    sizes = tuple(size // 2 if each == axis else size for each, size in enumerate(whole.sizes))
-    first, distance = replace(whole, sizes=sizes), sizes[axis] * whole.strides[axis]
-    return [first, replace(first, start=first.start + distance * whole.dtype.itemsize)]
-
-
-def _as_column(view: View) -> View:
-    return view.shaped((*view.sizes, 1), (*view.strides, 1))
+    return math.prod(taken) if math.prod(sizes[first:]) == math.prod(taken) else 0
 
 
 def _as_matrix(view: View, rows: int, columns: int) -> View | None:
@@ -209,6 +200,7 @@ class Builder:
                 if isinstance(source, Op):
                     value = form.Apply(source, tuple(map(position_of, term.operands)))
                 else:
+                    assert not isinstance(source, torch.dtype)
                     value = form.Load(self.buffer(source)) if isinstance(source, View) else source
                 positions[key] = add(value)
             return positions[key]

@@ -1,4 +1,7 @@
-"""Super kernels on the cuda engine: Inductor's Triton for runs, and our own for GEMVs."""
+"""Super kernels on the cuda engine.
+
+A resident kernel is CUDA C++. Beside those, runs are Inductor's Triton, and GEMVs our own.
+"""
 
 import functools
 from collections.abc import Callable
@@ -15,7 +18,8 @@ from anynpu.engines.cuda import gpu
 from anynpu.fusion import form
 from anynpu.fusion.emitters import attention, inductor
 from anynpu.fusion.emitters.contract import Kernel
-from anynpu.fusion.emitters.cuda import gemv
+from anynpu.fusion.emitters.cuda import gemv, resident
+from anynpu.fusion.resident.form import Resident
 from anynpu.native import core
 
 LANES = len(streams.REWRITE_STREAMS)
@@ -31,12 +35,19 @@ SETTINGS = {
 serves = gemv.fits
 
 
-def build(node: form.Node, index: int, early: bool) -> Kernel:
-    if not isinstance(node, form.Gemm | form.Run):
+def resident_blocks(index: int) -> int:
+    return resident.processors(engines.current().device(index))
+
+
+def build(node: form.Node | Resident, index: int, early: bool) -> Kernel:
+    if isinstance(node, form.DenseAttention | form.PagedAttention):
         return attention.build(node)
     device = engines.current().device(index)
     uses_pdl = early and gpu.of(device).has_pdl
     with torch.cuda.device(device):
+        if isinstance(node, Resident):
+            launch, code = resident.build(node, device)
+            return Kernel(_submitter(launch, node.written), code)
         if isinstance(node, form.Gemm):
             return _build_gemv(node, device, uses_pdl)
         return _build_run(node, device, uses_pdl)

@@ -1,0 +1,75 @@
+"""Decode steps of transformers' own models, with random weights and a static cache."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from benchmarks.llama import Step, Transform
+
+CONTEXT = 1024
+
+
+@dataclass(frozen=True)
+class Model:
+    name: str
+    kind: str  # transformers' `model_type`
+    layers: int
+    width: int
+    heads: int
+    kv_heads: int
+    head_size: int
+    mlp_width: int
+    vocabulary: int
+    others: dict[str, Any] = field(default_factory=dict, hash=False)
+
+    def build(self, device: torch.device, dtype: torch.dtype = torch.bfloat16) -> nn.Module:
+        import transformers
+
+        config = transformers.AutoConfig.for_model(
+            self.kind,
+            num_hidden_layers=self.layers,
+            hidden_size=self.width,
+            num_attention_heads=self.heads,
+            num_key_value_heads=self.kv_heads,
+            head_dim=self.head_size,
+            intermediate_size=self.mlp_width,
+            vocab_size=self.vocabulary,
+            **self.others,
+        )
+        with device:
+            model = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype)
+        return model.eval().requires_grad_(False)
+
+
+_TIED = {"tie_word_embeddings": True}
+LLAMA_1B = Model("Llama 3.2 1B", "llama", 16, 2048, 32, 8, 64, 8192, 128256, _TIED)
+LLAMA_8B = Model("Llama 3.1 8B", "llama", 32, 4096, 32, 8, 128, 14336, 128256)
+QWEN3_1_7B = Model("Qwen3 1.7B", "qwen3", 28, 2048, 16, 8, 128, 6144, 151936, _TIED)
+QWEN2_7B = Model("Qwen2 7B", "qwen2", 28, 3584, 28, 4, 128, 18944, 152064)
+
+
+@torch.no_grad()
+def decode_step(
+    model: nn.Module, batch: int, context: int = CONTEXT, transform: Transform | None = None
+) -> Step:
+    """Each call gives the logits of the token that fills the cache."""
+    import transformers
+
+    device, vocabulary = model.device, model.config.vocab_size
+    cache = transformers.StaticCache(config=model.config, max_cache_len=context)
+    prompt = torch.randint(vocabulary, (batch, context - 1)).to(device)
+    model(input_ids=prompt, past_key_values=cache, logits_to_keep=1)
+    token = torch.randint(vocabulary, (batch, 1)).to(device)
+    lengths = torch.full((len(cache.layers),), context - 1, device=device)
+    for layer, length in zip(cache.layers, lengths, strict=True):
+        layer.cumulative_length = length  # so that one kernel rewinds them all
+    forward = transform(model) if transform else model
+
+    @torch.no_grad()
+    def step() -> Tensor:
+        lengths.fill_(context - 1)
+        return forward(input_ids=token, past_key_values=cache).logits
+
+    return step

@@ -1,0 +1,95 @@
+"""Builds and launches a resident kernel.
+
+geometry.py   who computes what
+source.py, bodies.py   its CUDA C++, which begins with the headers here
+tables.py   its addresses
+"""
+
+import struct
+from collections.abc import Callable
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from anynpu.device import faults
+from anynpu.engines import cache
+from anynpu.engines.cuda import constants, gpu, nvrtc
+from anynpu.fusion.emitters.cuda.resident import source, tables
+from anynpu.fusion.emitters.cuda.resident.geometry import THREADS, Geometry
+from anynpu.fusion.resident import form
+from anynpu.native import core
+
+_SHARED_BYTES = 227 * 1024
+# Of the memory's peak, at the processors' highest clock.
+_PACE = 1.0
+_LOOKAHEAD_SHARE = 0.25  # of the L2 cache
+
+
+class Pace(NamedTuple):
+    """See `Arguments` in blocks.h."""
+
+    cycles_per_kib: int
+    lookahead: int
+
+
+def processors(device: torch.device) -> int:
+    """0 if it cannot run one."""
+    own = gpu.of(device)
+    return own.processors if own.has_bf16 and nvrtc.version() else 0
+
+
+def build(node: form.Resident, device: torch.device) -> tuple[Callable[[list[Tensor]], None], Path]:
+    """A function of the engine's tensors, and its code."""
+    own = gpu.of(device)
+    layout = Geometry(node, own.processors, min(own.shared_memory, _SHARED_BYTES))
+    text = source.write(layout)
+    code = cache.stored(text, ".cu", lambda: text)
+    kernel = nvrtc.Kernel(code, source.NAME, f"sm_{own.arch}", {}, layout.shared_memory)
+    pace = _pace(layout, device)
+
+    def upload(table: np.ndarray) -> Tensor:
+        uploaded = constants.upload(table, device)
+        core.keep_for_kernels(uploaded)
+        return uploaded
+
+    def launch(tensors: list[Tensor]) -> None:
+        packed, _kept = arguments(layout, pace, tensors, upload)
+        kernel.launch(layout.blocks, THREADS + 32, packed, together=True)
+
+    return launch, code
+
+
+def arguments(
+    layout: Geometry, pace: Pace, tensors: list[Tensor], upload: Callable[[np.ndarray], Tensor]
+) -> tuple[bytes, list[Tensor]]:
+    """Also the tensors that they point to, besides those given."""
+    node = layout.node
+    workspace = tensors[0].new_empty(node.workspace, dtype=torch.uint8)
+    starts = {None: workspace.data_ptr(), **dict(enumerate(map(Tensor.data_ptr, tensors)))}
+
+    def address(place: form.Place) -> int:
+        return starts[place.tensor] + place.offset
+
+    reads = tables.reads(layout, address)
+    made = tables.records(layout, address), reads, np.zeros(16, np.uint64)
+    uploaded = [upload(each.view(np.uint8)) for each in made]
+    slots = [faults.slot(each) for each in source.messages_of(node)]
+    packed = struct.pack(
+        f"=4Q4i{len(slots)}Q",
+        *map(Tensor.data_ptr, uploaded),
+        *(0, len(node.phases), reads.shape[1], *pace),
+        *map(Tensor.data_ptr, slots),
+    )
+    return packed, [workspace, *uploaded]
+
+
+def _pace(layout: Geometry, device: torch.device) -> Pace:
+    facts = torch.cuda.get_device_properties(device)
+    # Memory moves data twice in each of its cycles.
+    bytes_per_cycle = 2 * facts.memory_clock_rate * facts.memory_bus_width / 8 / facts.clock_rate
+    cycles = 1024 * layout.blocks / (_PACE * bytes_per_cycle)
+    waiting = _LOOKAHEAD_SHARE * facts.L2_cache_size if gpu.of(device).has_tma else 0
+    return Pace(round(cycles), int(waiting / layout.blocks / (8 * layout.chunk)))

@@ -1,0 +1,170 @@
+// The instructions that a resident kernel needs. All that follows this file is plain CUDA C++.
+
+using u8 = unsigned char;
+using u16 = unsigned short;
+using u32 = unsigned;
+using u64 = unsigned long long;
+using i8 = signed char;
+using i64 = long long;
+
+#define INLINE __device__ __forceinline__
+#define UNROLL _Pragma("unroll")
+#define HAS_BULK_COPIES (__CUDA_ARCH__ >= 900)
+
+struct bf16 {
+  u16 bits;
+};
+struct f16 {
+  u16 bits;
+};
+
+INLINE float widen(f16 x) {
+  float wide;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(wide) : "h"(x.bits));
+  return wide;
+}
+INLINE void narrow(float x, f16& to) {
+  asm("cvt.rn.f16.f32 %0, %1;" : "=h"(to.bits) : "f"(x));
+}
+INLINE void narrow(float x, bf16& to) {
+  asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(to.bits) : "f"(x));
+}
+
+// Of a thread that computes. From `threadIdx.x` the compiler would work out the indices of all stages
+// at the start, and then spill them.
+INLINE u32 thread() {
+  u32 index;
+  asm volatile("mov.u32 %0, %%tid.x;" : "=r"(index));
+  __builtin_assume(index < WARPS * 32);
+  return index;
+}
+
+INLINE char* shared_memory() {
+  extern __shared__ __align__(128) char memory[];
+  return memory;
+}
+INLINE u32 in_shared(const void* pointer) {
+  return __cvta_generic_to_shared(pointer);
+}
+
+// For what is read once, so that it pushes nothing else out of the caches.
+INLINE uint4 load_once(const void* from) {
+  return __ldcs(static_cast<const uint4*>(from));
+}
+
+template <int COUNT>
+INLINE void sync_first_threads() {
+  asm volatile("bar.sync 1, %0;" ::"n"(COUNT) : "memory");
+}
+INLINE void count_and_release(u64* counter) {
+  asm volatile("red.release.gpu.global.add.u64 [%0], 1;" ::"l"(counter) : "memory");
+}
+INLINE u64 load_and_acquire(const u64* counter) {
+  u64 seen;
+  asm volatile("ld.acquire.gpu.global.u64 %0, [%1];" : "=l"(seen) : "l"(counter) : "memory");
+  return seen;
+}
+
+// An mbarrier. `lap` is the parity of the phase that is asked about.
+struct Signal {
+  u64 state;
+
+  INLINE void init(int count) {
+    asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(in_shared(this)), "r"(count));
+#if HAS_BULK_COPIES
+    asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+#endif
+  }
+  INLINE void arrive() {
+    asm volatile("{ .reg .b64 s; mbarrier.arrive.shared.b64 s, [%0]; }" ::"r"(in_shared(this))
+                 : "memory");
+  }
+  INLINE bool is_over(u32 lap) {
+    u32 over;
+    asm volatile(
+        "{ .reg .pred p; mbarrier.test_wait.parity.shared.b64 p, [%1], %2; selp.u32 %0, 1, 0, p; }"
+        : "=r"(over)
+        : "r"(in_shared(this)), "r"(lap)
+        : "memory");
+    return over;
+  }
+};
+
+// Some rows of global memory.
+struct alignas(16) Rows {
+  u64 address;
+  u32 stride;
+  u16 bytes;
+  u8 count;
+  bool are_weights;
+};
+
+// A whole warp calls these. Weights are read once, so they are the first to leave the L2 cache.
+constexpr u64 EVICT_FIRST = 0x12F0000000000000, EVICT_NORMAL = 0x1000000000000000;
+#if HAS_BULK_COPIES
+constexpr int ARRIVALS_OF_A_COPY = 1;
+
+// With `lane == 0`, the compiler would loop over the lanes around each bulk instruction.
+INLINE bool is_elected() {
+  u32 is;
+  asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p; }" : "=r"(is));
+  return is;
+}
+INLINE void copy(Rows rows, char* to, int pitch, Signal& done) {
+  if (!is_elected()) return;
+  asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(in_shared(&done)),
+               "r"(rows.count * rows.bytes)
+               : "memory");
+  UNROLL for (u32 row = 0; row < 8; ++row) {
+    if (row == rows.count) break;
+    asm volatile(
+        "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+        " [%0], [%1], %2, [%3], %4;" ::"r"(in_shared(to) + row * pitch),
+        "l"(rows.address + u64(row) * rows.stride), "r"(u32(rows.bytes)), "r"(in_shared(&done)),
+        "l"(EVICT_FIRST)
+        : "memory");
+  }
+}
+INLINE void prefetch(Rows rows) {
+  if (!is_elected()) return;
+  UNROLL for (u32 row = 0; row < 8; ++row) {
+    if (row == rows.count) break;
+    asm volatile("cp.async.bulk.prefetch.L2.global.L2::cache_hint [%0], %1, %2;" ::"l"(
+                     rows.address + u64(row) * rows.stride),
+                 "r"(u32(rows.bytes)), "l"(rows.are_weights ? EVICT_FIRST : EVICT_NORMAL));
+  }
+}
+INLINE void finish_copies() {}
+#else
+constexpr int ARRIVALS_OF_A_COPY = 32;
+
+INLINE void copy(Rows rows, char* to, int pitch, Signal& done) {
+  for (u32 at = threadIdx.x % 32 * 16; at < rows.bytes; at += 32 * 16) {
+    UNROLL for (int row = 0; row < 8; ++row) {
+      if (row >= rows.count) break;
+      asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(
+                       in_shared(to + row * pitch + at)),
+                   "l"(rows.address + u64(row) * rows.stride + at)
+                   : "memory");
+    }
+  }
+  asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(in_shared(&done))
+               : "memory");
+}
+INLINE void prefetch(Rows) {}
+INLINE void finish_copies() {
+  asm volatile("cp.async.wait_all;" ::: "memory");
+}
+#endif
+
+// d += a @ b, for 16 rows of a, 8 columns of b, and 32 bytes of each. `a` has the rows lane / 4 in
+// its even words, and 8 further down in its odd ones.
+#define MMA(TYPE, SUM, CONSTRAINT, SHAPE)                                                       \
+  INLINE void mma(TYPE, SUM(&d)[4], uint4 a, u32 b0, u32 b1) {                                  \
+    asm volatile("mma.sync.aligned." SHAPE " {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"      \
+        : "+" CONSTRAINT(d[0]), "+" CONSTRAINT(d[1]), "+" CONSTRAINT(d[2]), "+" CONSTRAINT(d[3]) \
+        : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b0), "r"(b1));                            \
+  }
+MMA(bf16, float, "f", "m16n8k16.row.col.f32.bf16.bf16.f32")
+MMA(f16, float, "f", "m16n8k16.row.col.f32.f16.f16.f32")
+MMA(i8, int, "r", "m16n8k32.row.col.s32.s8.s8.s32")

@@ -1,0 +1,93 @@
+"""What tells a resident kernel its addresses. See `Arguments` in blocks.h."""
+
+import math
+from collections.abc import Callable, Iterator
+
+import numpy as np
+
+from anynpu.fusion.emitters.cuda.resident.geometry import TILE, Geometry
+from anynpu.fusion.resident import form
+
+ROWS = np.dtype(
+    [("address", "u8"), ("stride", "u4"), ("bytes", "u2"), ("count", "u1"), ("are_weights", "?")]
+)
+_ENDING = 65  # empty reads after a block's last, for the lanes that look ahead
+# Other tensors up to this size are prefetched into the L2 cache, in their turn among the weights.
+_LARGEST_PREFETCH = 2**22
+_PREFETCH_BYTES = 2**14  # in one read
+
+Address = Callable[[form.Place], int]
+
+
+def records(layout: Geometry, address: Address) -> np.ndarray:
+    table = np.zeros((len(layout.node.phases), layout.words), np.uint64)
+    for record, phase in zip(table, layout.node.phases, strict=True):
+        words = []
+        for step, first in _with_first_blocks(layout, phase):
+            words += [step.stage + 1 | first << 32, *map(address, step.operands)]
+        record[: len(words)] = words
+    return table
+
+
+def reads(layout: Geometry, address: Address) -> np.ndarray:
+    """A row for each block."""
+    parts, prefetched = [], set[form.Place]()
+    patterns: dict[int, tuple[np.ndarray, np.ndarray]] = {}
+    for phase in layout.node.phases:
+        for step, first in _with_first_blocks(layout, phase):
+            for place in step.operands:
+                if place.tensor is not None and place.size <= _LARGEST_PREFETCH and place not in prefetched:
+                    prefetched.add(place)
+                    own = _prefetches(address(place), place.size, layout.blocks)
+                    parts.append(np.roll(own, len(prefetched), 0))
+            if isinstance(stage := layout.node.stages[step.stage], form.Product):
+                if step.stage not in patterns:
+                    patterns[step.stage] = _slots(layout, stage)
+                pattern, weights = patterns[step.stage]
+                own = pattern.copy()
+                own["address"] += np.array(list(map(address, step.weights)), np.uint64)[weights]
+                parts.append(np.roll(own, first, 0))
+    every = np.concatenate(parts, 1)
+    exists = every["count"] > 0
+    counts = exists.sum(1)
+    table = np.zeros((layout.blocks, counts.max() + _ENDING), ROWS)
+    table[np.arange(table.shape[1]) < counts[:, None]] = every[exists]
+    return table
+
+
+def _with_first_blocks(
+    layout: Geometry, phase: tuple[form.Step, ...]
+) -> Iterator[tuple[form.Step, int]]:
+    first = 0
+    for step in phase:
+        yield step, first
+        first = (first + layout.busy_blocks(layout.node.stages[step.stage])) % layout.blocks
+
+
+def _slots(layout: Geometry, product: form.Product) -> tuple[np.ndarray, np.ndarray]:
+    """By rank, in the order of `Product::multiply`. Addresses count from the weights given too."""
+    share, tiles, size = layout.share(product), layout.tiles(product), product.dtype.itemsize
+    depth, strides = product.depth * size, np.array(product.weight_strides) * size
+    shape = layout.blocks, math.ceil(share / (tiles * TILE)), math.ceil(depth / layout.chunk), tiles, len(strides)
+    rank, each_pass, chunk, tile, weights = np.indices(shape, sparse=True)
+    row = rank * share + (each_pass * tiles + tile) * TILE
+    end = np.minimum((rank + 1) * share, product.epilogue.columns)
+    slots = np.zeros(shape, ROWS)
+    slots["address"] = row * strides[weights] + chunk * layout.chunk
+    slots["stride"] = strides[weights]
+    slots["bytes"] = np.minimum(depth - chunk * layout.chunk, layout.chunk)
+    slots["count"] = np.clip(end - row, 0, TILE)
+    slots["are_weights"] = True
+    return slots.reshape(layout.blocks, -1), np.broadcast_to(weights, shape)[0].flatten()
+
+
+def _prefetches(address: int, size: int, blocks: int) -> np.ndarray:
+    """Of its whole vectors, which the blocks take in turns."""
+    start = -(-address // form.ALIGNMENT) * form.ALIGNMENT
+    end = (address + size) // form.ALIGNMENT * form.ALIGNMENT
+    starts = np.arange(start, end, _PREFETCH_BYTES)
+    prefetches = np.zeros(math.ceil(len(starts) / blocks) * blocks, ROWS)
+    own = prefetches[: len(starts)]
+    own["address"], own["count"] = starts, 1
+    own["bytes"] = np.minimum(end - starts, _PREFETCH_BYTES)
+    return prefetches.reshape(-1, blocks).T

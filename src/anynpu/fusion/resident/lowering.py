@@ -1,0 +1,76 @@
+"""From a launch to its definitions, or to the reason why it has none."""
+
+import math
+from collections.abc import Callable, Iterator
+
+import torch
+
+from anynpu.fusion.form import FLOATS
+from anynpu.fusion.passes import operators
+from anynpu.fusion.passes.attention import PAGED, SDPA
+from anynpu.fusion.resident import attention, indexing, pointwise, products
+from anynpu.fusion.resident.definitions import (
+    MOST_ELEMENTS,
+    Attending,
+    Node,
+    Projection,
+    Scatter,
+    Unfit,
+    require,
+)
+from anynpu.fusion.tape import Tape
+from anynpu.fusion.work import Launch
+
+_DTYPES = {*FLOATS, torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8, torch.bool}
+_LOWERINGS: dict[str, Callable[[Launch], Iterator[Node]]] = {
+    **dict.fromkeys(pointwise.KINDS, pointwise.pointwise),
+    **dict.fromkeys(pointwise.BY_ROWS, pointwise.reduction),
+    **dict.fromkeys(("embedding", "index", "index_select"), indexing.selection),
+    **dict.fromkeys(("index_copy", "index_put"), indexing.assignment),
+    **dict.fromkeys(("addmm", "mm", "mkldnn::_linear_pointwise"), products.linear),
+    "arange": pointwise.arange,
+    "bmm": pointwise.outer_product,
+    "cat": indexing.concatenation,
+    "gather": indexing.gather,
+    "anynpu::integer_product": products.integer_product,
+    "anynpu::quantize_rows": pointwise.quantize_rows,
+    "anynpu::rotate_pairs": pointwise.rotation,
+    "anynpu::swiglu": pointwise.swiglu,
+    "anynpu::write_cache": indexing.cache_write,
+}
+
+
+def lower(launch: Launch, tape: Tape, processors: int) -> list[Node]:
+    """It raises `Unfit`."""
+    kind, views = launch.kind, launch.reads + launch.writes
+    if kind != PAGED and (reason := operators.why_not_plain(launch)):
+        raise Unfit(reason)
+    if kind in SDPA or kind == PAGED:
+        require(all(view.operand.is_plain for view in views), "it has a negated view")
+        if kind == PAGED:
+            return list(attention.paged(launch, processors))
+        return list(attention.dense(launch, tape, processors))
+    require(kind in _LOWERINGS, "a resident kernel has no code for it")
+    require(launch.writes and all(view.numel for view in views), "it has an empty tensor")
+    for view in views:
+        require(view.dtype in _DTYPES, f"it has a tensor of {view.dtype}")
+    require(not any(view.repeats_elements() for view in launch.writes), "it writes to an expanded tensor")
+    nodes = list(_LOWERINGS[kind](launch))
+    for node in nodes:
+        _check(node)
+    defined = [node.view for node in nodes if not isinstance(node, Attending)]
+    for view in launch.writes:
+        is_needless = tape.is_private(view, launch)
+        require(is_needless or any(map(view.overlaps, defined)), "its statistics are used")
+    return nodes
+
+
+def _check(node: Node) -> None:
+    assert not isinstance(node, Attending)
+    if not isinstance(node, Projection):
+        count = math.prod(node.sizes) if isinstance(node, Scatter) else node.view.numel
+        reduced = 0 if node.checks_indices else max((each.numel for each in node.reads), default=0)
+        require(max(count, reduced) <= MOST_ELEMENTS, f"it has over {MOST_ELEMENTS} elements")
+    for view in filter(node.view.overlaps, node.reads):
+        is_in_place = node.is_pointwise and view == node.view.broadcast_to(view.sizes)
+        require(is_in_place, "it overwrites other elements than it reads")

@@ -1,0 +1,133 @@
+"""Decides which definitions go through memory. Those that read any other compute it themselves."""
+
+import bisect
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable
+
+from anynpu.fusion.resident.definitions import Attending, Definition, Node, Projection, Scatter
+from anynpu.fusion.views import View
+
+_LONGEST_EPILOGUE = 16
+_LARGEST_TREE = 64  # of the definitions that one stage computes
+
+
+class Memories:
+    """Gives the same key to views that may overlap."""
+
+    def __init__(self, views: Iterable[View]) -> None:
+        self._starts: list[int] = []
+        end = -1
+        for start, last in sorted({(each.start, each.end) for each in views if not each.transient}):
+            if start >= end:
+                self._starts.append(start)
+            end = max(end, last)
+
+    def key(self, view: View) -> Hashable:
+        return view.transient or (bisect.bisect(self._starts, view.start),)
+
+
+class Flow:
+    """Who reads what from whom. `is_seen` says if memory matters to anything but these nodes."""
+
+    def __init__(self, nodes: list[Node], is_seen: Callable[[View], bool]) -> None:
+        self.nodes, self.position = nodes, {node: at for at, node in enumerate(nodes)}
+        self.memories = Memories(v for node in nodes for v in reads_of(node) + writes_of(node))
+        self.stored: set[Node] = set()
+        self._writers: defaultdict[Hashable, list[tuple[View, Node]]] = defaultdict(list)
+        self._sources: dict[tuple[Node, View], Definition] = {}
+        self._readers: dict[Node, list[Node]] = {node: [] for node in nodes}
+        for node in nodes:
+            self._add(node)
+        for writers in self._writers.values():
+            replaced = set()  # views that a later node defines anew
+            for view, node in reversed(writers):
+                if is_seen(view) and view not in replaced:
+                    self.stored.add(node)
+                if isinstance(node, Definition) and not isinstance(node, Scatter):
+                    replaced.add(view)
+        for node in nodes:
+            if isinstance(node, Projection):
+                self.stored.add(self._end_of_epilogue(node))
+        self._store_shared()
+        self._store_large()
+
+    def source(self, reader: Node, view: View) -> Definition | None:
+        """What defines all of a view that the node reads, unless it must come from memory."""
+        source = self._sources.get((reader, view))
+        return None if source in self.stored else source
+
+    def is_overwritten(self, view: View, reader: Node, root: Node) -> bool:
+        """Between the place of its reader, and that of the node for which it is computed."""
+        span = range(self.position[reader], self.position[root])
+        writers = self._writers.get(self.memories.key(view), [])
+        return any(self.position[node] in span and own.overlaps(view) for own, node in writers)
+
+    def _add(self, node: Node) -> None:
+        if isinstance(node, Attending) or node.checks_indices:
+            self.stored.add(node)
+        for view in reads_of(node):
+            earlier = self._writers.get(self.memories.key(view), [])
+            for count, writer in enumerate(each for own, each in earlier[::-1] if own.overlaps(view)):
+                is_whole = _defines_all(writer, view)
+                self._readers[writer].append(node)
+                if is_whole and not count and isinstance(node, Definition):
+                    assert isinstance(writer, Definition)
+                    self._sources[node, view] = writer
+                else:
+                    self.stored.add(writer)
+                if is_whole:
+                    break
+        for view in writes_of(node):
+            self._writers[self.memories.key(view)].append((view, node))
+
+    def _end_of_epilogue(self, projection: Projection) -> Node:
+        """The last of the pointwise nodes after it that leaves only one result to be stored."""
+        taken: list[Node] = [projection]
+        end: Node = projection
+        while len(taken) <= _LONGEST_EPILOGUE and not self.stored.intersection(taken):
+            waiting = {each for node in taken for each in self._readers[node]}.difference(taken)
+            node = min(waiting, key=self.position.__getitem__, default=None)
+            is_pointwise = isinstance(node, Definition) and node.is_pointwise
+            if not (node and is_pointwise and writes_of(node)[0].numel <= projection.view.numel):
+                break
+            taken.append(node)
+            if all(set(self._readers[each]) <= set(taken) for each in taken[:-1]):
+                end = node
+        return end
+
+    def _store_shared(self) -> None:
+        """Products of the same rows count as one reader, since they can share a prologue."""
+        users: dict[Node, set[object]] = {}
+        for node in reversed(self.nodes):
+            own: set[object] = set()
+            for reader in self._readers[node]:
+                is_rows = isinstance(reader, Projection) and self._sources.get((reader, reader.x)) is node
+                own |= {(node, "rows")} if is_rows else users[reader]
+            if len(own) > 1 and reads_of(node):
+                self.stored.add(node)
+            users[node] = {node} if node in self.stored else own
+
+    def _store_large(self) -> None:
+        sizes: dict[Node | None, int] = {None: 0}
+        for node in self.nodes:
+            sizes[node] = 1 + sum(sizes[self.source(node, view)] for view in node.reads)
+            if sizes[node] > _LARGEST_TREE:
+                self.stored.add(node)
+
+
+def reads_of(node: Node) -> list[View]:
+    return [*node.reads, node.x] if isinstance(node, Projection) else node.reads
+
+
+def writes_of(node: Node) -> list[View]:
+    return node.writes if isinstance(node, Attending) else [node.view]
+
+
+def _defines_all(writer: Node, view: View) -> bool:
+    if isinstance(writer, Attending | Scatter):
+        return False
+    own = writer.view
+    if own.dtype != view.dtype or not own.start <= view.start <= view.end <= own.end:
+        return False
+    is_dense = own.numel * own.dtype.itemsize == own.end - own.start
+    return is_dense or own.path_to(view) is not None
