@@ -33,7 +33,6 @@ using std::min;
 #define __int_as_float std::bit_cast<float>
 #define threadIdx (emulator::thread->index)
 #define blockIdx (emulator::block->index)
-#define clock emulator::tick
 
 struct bf16 {
   u16 bits;
@@ -86,11 +85,6 @@ inline ucontext_t scheduler;
 inline Thread* thread;
 inline Block* block;
 inline bool is_warp_waiting, is_block_waiting;
-
-inline u32 tick() {
-  static u32 now = -100000;  // so that it wraps around
-  return ++now;
-}
 
 inline void pause() {
   swapcontext(&thread->context, &scheduler);
@@ -182,8 +176,8 @@ template <class T>
 T __shfl_xor_sync(u32 mask, T x, int apart) {
   return __shfl_sync(mask, x, threadIdx.x % 32 ^ apart);
 }
-inline bool __all_sync(u32, u32 holds) {
-  return std::ranges::all_of(emulator::exchange(holds), [](auto& lane) { return lane[0]; });
+inline bool __any_sync(u32, u32 holds) {
+  return std::ranges::any_of(emulator::exchange(holds), [](auto& lane) { return lane[0]; });
 }
 inline u32 __byte_perm(u32 a, u32 b, u32 choices) {
   u32 result = 0;
@@ -223,6 +217,22 @@ inline u64 load_and_acquire(const u64* counter) {
   return *counter;
 }
 
+inline void count(u32& counter) {
+  ++counter;
+}
+inline u32 counted(u32& counter) {
+  return counter;
+}
+inline u32 nanoseconds() {
+  static u32 now = -100000;  // so that it wraps around
+  return ++now;
+}
+inline bool rest() {
+  emulator::is_warp_waiting = true;
+  emulator::pause();
+  return false;
+}
+
 struct Signal {
   u16 count, missing;
   u32 phases;
@@ -232,10 +242,7 @@ struct Signal {
     if (!--missing) missing = count, ++phases;
   }
   bool is_over(u32 lap) {
-    if (phases % 2 != lap) return true;
-    emulator::is_warp_waiting = true;
-    emulator::pause();
-    return false;
+    return phases % 2 != lap || rest();
   }
 };
 

@@ -18,7 +18,7 @@ _ENTRY = """
 extern "C" void launch(const char* packed, bool backwards) {
   static Arguments arguments;
   memcpy(&arguments, packed, sizeof arguments);
-  emulator::launch(BLOCKS, THREADS + 32, backwards, [] { resident(arguments); });
+  emulator::launch(BLOCKS, THREADS + 32 * (1 + COPIERS), backwards, [] { resident(arguments); });
 }
 """
 _FLAGS = "-xc++ -std=c++20 -Og -w -shared -fPIC -fvisibility-inlines-hidden -fno-gnu-unique -fno-strict-aliasing -fwrapv"
@@ -34,7 +34,7 @@ def launcher(node, blocks):
 
     def launch(tensors):
         packed, (workspace, *_tables) = resident.arguments(
-            layout, resident.Pace(cycles_per_kib=4, lookahead=2), tensors, torch.from_numpy
+            layout, resident.Pace(page_time=4, lookahead=2), tensors, torch.from_numpy
         )
         workspace.fill_(0xFF)  # NaN
         library.launch(packed, next(orders))

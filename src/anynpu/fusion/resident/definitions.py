@@ -51,7 +51,7 @@ class Definition:
     compute: Callable[[Reader, Coordinates], int]
     # An element depends on no other element of a read that is as large.
     is_pointwise: bool = False
-    checks_indices: bool = False  # so all of it must be computed
+    is_stored: bool = False  # whoever reads it
 
 
 @dataclass(eq=False, kw_only=True)

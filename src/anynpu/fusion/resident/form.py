@@ -145,6 +145,7 @@ class Product:
     row_stride: int | None
     epilogue: Body
     store: Store
+    fraction: float = 1  # of the blocks: the products of a phase run side by side
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,7 @@
-"""Definitions of the operators that move elements: concatenation, gathers and scatters."""
+"""Definitions of the operators that move elements: concatenation, gathers and scatters.
+
+An index is checked where its element is computed. So those that take indices are stored.
+"""
 
 import functools
 import itertools
@@ -101,7 +104,7 @@ def selection(launch: Launch) -> Iterator[Definition]:
     def compute(reader: Reader, at: Coordinates) -> int:
         return reader.read(chosen.table, chosen.follow(reader, at)[0])
 
-    yield Definition(out, [chosen.table, *chosen.indices], compute, checks_indices=True)
+    yield Definition(out, [chosen.table, *chosen.indices], compute, is_stored=True)
 
 
 def gather(launch: Launch) -> Iterator[Definition]:
@@ -114,7 +117,7 @@ def gather(launch: Launch) -> Iterator[Definition]:
         index = reader.builder.checked(given, table.sizes[axis], False, message)
         return reader.read(table, (*at[:axis], index, *at[axis + 1 :]))
 
-    yield Definition(out, [table, indices], compute, checks_indices=True)
+    yield Definition(out, [table, indices], compute, is_stored=True)
 
 
 def assignment(launch: Launch) -> Iterator[Definition]:
@@ -175,7 +178,7 @@ def _scatter(
         target,
         [source, *indices],
         lambda reader, at: reader.read(source, at),
-        checks_indices=True,
+        is_stored=True,
         sizes=source.sizes,
         place=place,
     )

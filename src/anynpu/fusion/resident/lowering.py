@@ -27,16 +27,18 @@ _LOWERINGS: dict[str, Callable[[Launch], Iterator[Node]]] = {
     **dict.fromkeys(pointwise.BY_ROWS, pointwise.reduction),
     **dict.fromkeys(("embedding", "index", "index_select"), indexing.selection),
     **dict.fromkeys(("index_copy", "index_put"), indexing.assignment),
-    **dict.fromkeys(("addmm", "mm", "mkldnn::_linear_pointwise"), products.linear),
     "arange": pointwise.arange,
     "bmm": pointwise.outer_product,
     "cat": indexing.concatenation,
     "gather": indexing.gather,
-    "anynpu::integer_product": products.integer_product,
     "anynpu::quantize_rows": pointwise.quantize_rows,
     "anynpu::rotate_pairs": pointwise.rotation,
     "anynpu::swiglu": pointwise.swiglu,
     "anynpu::write_cache": indexing.cache_write,
+}
+_PRODUCTS = {
+    **dict.fromkeys(("addmm", "mm", "mkldnn::_linear_pointwise"), products.linear),
+    "anynpu::integer_product": products.integer_product,
 }
 
 
@@ -50,12 +52,12 @@ def lower(launch: Launch, tape: Tape, processors: int) -> list[Node]:
         if kind == PAGED:
             return list(attention.paged(launch, processors))
         return list(attention.dense(launch, tape, processors))
-    require(kind in _LOWERINGS, "a resident kernel has no code for it")
+    require(kind in _LOWERINGS or kind in _PRODUCTS, "a resident kernel has no code for it")
     require(launch.writes and all(view.numel for view in views), "it has an empty tensor")
     for view in views:
         require(view.dtype in _DTYPES, f"it has a tensor of {view.dtype}")
     require(not any(view.repeats_elements() for view in launch.writes), "it writes to an expanded tensor")
-    nodes = list(_LOWERINGS[kind](launch))
+    nodes = list(_PRODUCTS[kind](launch, processors) if kind in _PRODUCTS else _LOWERINGS[kind](launch))
     for node in nodes:
         _check(node)
     defined = [node.view for node in nodes if not isinstance(node, Attending)]
@@ -69,7 +71,7 @@ def _check(node: Node) -> None:
     assert not isinstance(node, Attending)
     if not isinstance(node, Projection):
         count = math.prod(node.sizes) if isinstance(node, Scatter) else node.view.numel
-        reduced = 0 if node.checks_indices else max((each.numel for each in node.reads), default=0)
+        reduced = 0 if node.is_stored else max((each.numel for each in node.reads), default=0)
         require(max(count, reduced) <= MOST_ELEMENTS, f"it has over {MOST_ELEMENTS} elements")
     for view in filter(node.view.overlaps, node.reads):
         is_in_place = node.is_pointwise and view == node.view.broadcast_to(view.sizes)

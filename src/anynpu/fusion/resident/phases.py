@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable
+from dataclasses import replace
 
 from anynpu.fusion.resident import form
 from anynpu.fusion.resident.staging import Job
@@ -43,12 +44,18 @@ def _ordered(jobs: list[Job]) -> list[Job]:
     """Products come last, and those of the same rows share their prologue."""
     ordered = [each for each in jobs if not isinstance(each.stage, form.Product)]
     by_prologue: defaultdict[Job | None, list[Job]] = defaultdict(list)
+    total = sum(map(_weight_bytes, jobs))
     for job in jobs:
         if isinstance(job.stage, form.Product):
-            by_prologue[job.prologue].append(job)
+            stage = replace(job.stage, fraction=_weight_bytes(job) / total)
+            by_prologue[job.prologue].append(replace(job, stage=stage))
     for prologue, products in by_prologue.items():
         ordered += [prologue, *products] if prologue else products
     return ordered
+
+
+def _weight_bytes(job: Job) -> int:
+    return sum(each.numel * each.dtype.itemsize for each in job.weights)
 
 
 def node_of(

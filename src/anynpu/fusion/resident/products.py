@@ -1,6 +1,8 @@
 """Definitions of the matrix products whose weights a resident kernel can stream."""
 
-from collections.abc import Iterator
+import functools
+from collections.abc import Callable, Iterator
+from dataclasses import replace
 
 import torch
 
@@ -11,46 +13,72 @@ from anynpu.fusion.resident import form, pointwise
 from anynpu.fusion.resident.definitions import (
     Definition,
     Projection,
+    by_formula,
     cast,
     evaluate,
     has_vectors,
     require,
+    scratch,
 )
 from anynpu.fusion.views import View
 from anynpu.fusion.work import Launch
 
 
-def linear(launch: Launch) -> Iterator[Definition]:
+# Each block reads all of a product's rows. Past this size, and if that is more than it reads of the
+# weights, blocks take parts of the depth instead, and more columns.
+_LARGEST_ROWS = 192 * 1024
+_PARTS = 4
+
+
+def linear(launch: Launch, processors: int) -> Iterator[Definition]:
     if launch.kind == "mm" and launch.arguments["self"].sizes[1] == 1:
-        yield from pointwise.outer_product(launch)
-        return
+        return pointwise.outer_product(launch)
     found = product_of(launch)
     require(found, "it is not the product of a Linear layer")
     assert found
     require(found.out.dtype != torch.float32, "tensor cores would round its float32")
-    sums = Term(Accumulator())
-    yield _projection(found.out, found.x, found.weights, sums + Term(found.bias) if found.bias else sums)
+
+    def finish(sums: Term) -> Term:
+        return sums + Term(found.bias) if found.bias else sums
+
+    return _product(found.out, found.x, found.weights, finish, processors)
 
 
-def integer_product(launch: Launch) -> Iterator[Definition]:
+def integer_product(launch: Launch, processors: int) -> Iterator[Definition]:
     x, weight, bias, scale, row_scale, offset, activation, _ = launch.arguments.values()
     (out,) = launch.writes
     require(x.dtype == weight.dtype == torch.int8, "its matrices are not int8")
     require(not activation and out.dtype in FLOATS, "it has an activation, or gives integers")
+    is_summed = bias is not None and bias.dtype not in FLOATS
 
     def spread(vector: View) -> Term:
         return Term(vector.broadcast_to(out.sizes))
 
-    term = Term(Accumulator())
-    if bias and bias.dtype not in FLOATS:
-        term, bias = term + spread(bias), None
-    term = cast(term, torch.float32)
-    term = term * spread(scale) if scale else term
-    if row_scale:
-        term *= spread(row_scale.unsqueeze(1))
-    for addend in filter(None, (offset, bias)):
-        term += spread(addend)
-    yield _projection(out, x, weight.along(1, 0), term)
+    def finish(sums: Term) -> Term:
+        term = cast(sums + spread(bias) if is_summed else sums, torch.float32)
+        for factor in filter(None, (scale, row_scale and row_scale.unsqueeze(1))):
+            term *= spread(factor)
+        for addend in filter(None, (offset, None if is_summed else bias)):
+            term += spread(addend)
+        return term
+
+    return _product(out, x, weight.along(1, 0), finish, processors)
+
+
+def _product(
+    out: View, x: View, weights: View, finish: Callable[[Term], Term], processors: int
+) -> Iterator[Definition]:
+    (rows, depth), size = x.sizes, x.dtype.itemsize
+    is_deep = rows * depth * size > _LARGEST_ROWS and rows * processors >= out.sizes[1]
+    if not is_deep or depth * size % (_PARTS * form.ALIGNMENT):
+        yield _projection(out, x, weights, finish(Term(Accumulator())))
+        return
+    length, dtype = depth // _PARTS, torch.float32 if x.dtype in FLOATS else torch.int32
+    parts = [scratch(dtype, out.sizes) for _ in range(_PARTS)]
+    for first, part in zip(range(0, depth, length), parts, strict=True):
+        matrices = (each.narrow(1, first, length) for each in (x, weights))
+        yield replace(_projection(part, *matrices, Term(Accumulator())), is_stored=True)
+    yield by_formula(out, finish(functools.reduce(Term.__add__, map(Term, parts))))
 
 
 def _projection(out: View, x: View, weights: View, term: Term) -> Projection:

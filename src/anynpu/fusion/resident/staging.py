@@ -13,7 +13,7 @@ from anynpu.fusion.views import View
 
 _WIDTH = 8
 # Every block repeats a prologue. Past these sizes, a barrier costs less.
-_PROLOGUE_BYTES = 40 * 1024  # of its result
+_PROLOGUE_BYTES = 16 * 1024  # of its result
 _PROLOGUE_LOADS = 64 * 1024
 
 
@@ -137,8 +137,7 @@ def jobs_of(flow: Flow) -> list[Job]:
             jobs[waiting[-1]] = _job(flow, waiting[-1])
             waiting.pop()
         except _MustBeStored as needed:
-            assert needed.node not in flow.stored
-            flow.stored.add(needed.node)
+            flow.store(needed.node)
             waiting.append(needed.node)
     return [jobs[node] for node in flow.nodes if node in jobs]
 

@@ -35,6 +35,8 @@ class Flow:
         self.stored: set[Node] = set()
         self._writers: defaultdict[Hashable, list[tuple[View, Node]]] = defaultdict(list)
         self._sources: dict[tuple[Node, View], Definition] = {}
+        # Of a node that is stored for a later reader: the one that computes it too, and need not wait.
+        self._first_readers: dict[Node | None, Node] = {}
         self._readers: dict[Node, list[Node]] = {node: [] for node in nodes}
         for node in nodes:
             self._add(node)
@@ -54,7 +56,13 @@ class Flow:
     def source(self, reader: Node, view: View) -> Definition | None:
         """What defines all of a view that the node reads, unless it must come from memory."""
         source = self._sources.get((reader, view))
-        return None if source in self.stored else source
+        is_loaded = source in self.stored and self._first_readers.get(source) is not reader
+        return None if is_loaded else source
+
+    def store(self, node: Node) -> None:
+        assert node not in self.stored or node in self._first_readers
+        self.stored.add(node)
+        self._first_readers.pop(node, None)
 
     def is_overwritten(self, view: View, reader: Node, root: Node) -> bool:
         """Between the place of its reader, and that of the node for which it is computed."""
@@ -63,7 +71,7 @@ class Flow:
         return any(self.position[node] in span and own.overlaps(view) for own, node in writers)
 
     def _add(self, node: Node) -> None:
-        if isinstance(node, Attending) or node.checks_indices:
+        if isinstance(node, Attending) or node.is_stored:
             self.stored.add(node)
         for view in reads_of(node):
             earlier = self._writers.get(self.memories.key(view), [])
@@ -98,14 +106,25 @@ class Flow:
     def _store_shared(self) -> None:
         """Products of the same rows count as one reader, since they can share a prologue."""
         users: dict[Node, set[object]] = {}
+        shared_by_two = []
         for node in reversed(self.nodes):
             own: set[object] = set()
             for reader in self._readers[node]:
                 is_rows = isinstance(reader, Projection) and self._sources.get((reader, reader.x)) is node
                 own |= {(node, "rows")} if is_rows else users[reader]
-            if len(own) > 1 and reads_of(node):
+            if len(own) > 1 and reads_of(node) and node not in self.stored:
                 self.stored.add(node)
+                if len(own) == len(self._readers[node]) == 2:
+                    shared_by_two.append(node)
             users[node] = {node} if node in self.stored else own
+        for node in filter(self._is_cheap, shared_by_two):
+            if not isinstance(first := self._readers[node][0], Projection):
+                self._first_readers[node] = first
+
+    def _is_cheap(self, node: Node, depth: int = 2) -> bool:
+        sources = filter(None, (self.source(node, view) for view in node.reads))
+        is_pointwise = isinstance(node, Definition) and node.is_pointwise
+        return is_pointwise and depth > 0 and all(self._is_cheap(each, depth - 1) for each in sources)
 
     def _store_large(self) -> None:
         sizes: dict[Node | None, int] = {None: 0}
@@ -113,6 +132,7 @@ class Flow:
             sizes[node] = 1 + sum(sizes[self.source(node, view)] for view in node.reads)
             if sizes[node] > _LARGEST_TREE:
                 self.stored.add(node)
+                self._first_readers.pop(node, None)
 
 
 def reads_of(node: Node) -> list[View]:

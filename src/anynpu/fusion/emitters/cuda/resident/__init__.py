@@ -18,20 +18,19 @@ from anynpu.device import faults
 from anynpu.engines import cache
 from anynpu.engines.cuda import constants, gpu, nvrtc
 from anynpu.fusion.emitters.cuda.resident import source, tables
-from anynpu.fusion.emitters.cuda.resident.geometry import THREADS, Geometry
+from anynpu.fusion.emitters.cuda.resident.geometry import ALL_THREADS, TILE, Geometry
 from anynpu.fusion.resident import form
 from anynpu.native import core
 
 _SHARED_BYTES = 227 * 1024
-# Of the memory's peak, at the processors' highest clock.
-_PACE = 1.0
-_LOOKAHEAD_SHARE = 0.25  # of the L2 cache
+_PACE = 0.93  # of the memory's peak
+_LOOKAHEAD_SHARE = 0.33  # of the L2 cache
 
 
 class Pace(NamedTuple):
     """See `Arguments` in blocks.h."""
 
-    cycles_per_kib: int
+    page_time: int
     lookahead: int
 
 
@@ -57,7 +56,7 @@ def build(node: form.Resident, device: torch.device) -> tuple[Callable[[list[Ten
 
     def launch(tensors: list[Tensor]) -> None:
         packed, _kept = arguments(layout, pace, tensors, upload)
-        kernel.launch(layout.blocks, THREADS + 32, packed, together=True)
+        kernel.launch(layout.blocks, ALL_THREADS, packed, together=True)
 
     return launch, code
 
@@ -87,9 +86,12 @@ def arguments(
 
 
 def _pace(layout: Geometry, device: torch.device) -> Pace:
+    if not gpu.of(device).has_wgmma:  # its timer may tick only once in a microsecond
+        return Pace(0, 0)
     facts = torch.cuda.get_device_properties(device)
-    # Memory moves data twice in each of its cycles.
-    bytes_per_cycle = 2 * facts.memory_clock_rate * facts.memory_bus_width / 8 / facts.clock_rate
-    cycles = 1024 * layout.blocks / (_PACE * bytes_per_cycle)
-    waiting = _LOOKAHEAD_SHARE * facts.L2_cache_size if gpu.of(device).has_tma else 0
-    return Pace(round(cycles), int(waiting / layout.blocks / (8 * layout.chunk)))
+    # The clock is in kHz, and memory moves data twice in each cycle.
+    bytes_per_ns = 2e-6 * facts.memory_clock_rate * facts.memory_bus_width / 8
+    waiting = _LOOKAHEAD_SHARE * facts.L2_cache_size / layout.blocks
+    return Pace(
+        round(4096 * layout.blocks / (_PACE * bytes_per_ns)), round(waiting / (TILE * layout.chunk))
+    )

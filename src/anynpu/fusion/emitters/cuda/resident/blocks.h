@@ -1,13 +1,14 @@
-// A block of a resident kernel. WARPS warps compute, and one more streams weights into a ring in
-// shared memory. It waits for no barrier, so memory stays busy while the others do.
+// A block of a resident kernel. WARPS warps compute. The others wait for no barrier, and so keep
+// memory busy: one fetches weights into the L2 cache, and COPIERS copy them on into a ring in
+// shared memory.
 //
-// The generated code defines BLOCKS, WARPS, SLOTS, CHUNK, SCRATCH, STAGED, WORDS and FAULTS.
+// The generated code defines BLOCKS, WARPS, COPIERS, SLOTS, CHUNK, SCRATCH, STAGED, WORDS and FAULTS.
 
 constexpr int THREADS = WARPS * 32;
 constexpr int TILE = 8;            // a slot of the ring has CHUNK bytes of this many rows
 constexpr int PITCH = CHUNK + 64;  // so that two rows meet in no bank
 constexpr u32 ALL_LANES = ~0u;
-constexpr u32 PATIENCE = 1 << 28;  // tries, after which a wait is an error and not a hang
+constexpr u32 PATIENCE = 1 << 25;  // tries, after which a wait is an error and not a hang
 
 struct Arguments {
   // For each phase WORDS words: a step's stage and first block, its operands, and so on until a 0.
@@ -16,7 +17,7 @@ struct Arguments {
   u64* arrivals;      // at barriers. It only grows, and is a multiple of their number in between.
   char* origin;       // null. From it the compiler can tell that an address is in global memory.
   int phases, reads_per_block;
-  int cycles_per_kib;  // at which the blocks together keep memory just busy
+  u32 page_time;  // in ns, for 4,096 bytes, at which the blocks together keep memory just busy
   int lookahead;       // the reads that may wait in the L2 cache for room in the ring
   i64* faults[FAULTS];
 };
@@ -27,7 +28,15 @@ struct Shared {
   u64 record[WORDS];
   float exchange[2][WARPS];
   Signal full[SLOTS], empty[SLOTS];
+  u32 fetched, taken;  // slots' worth of weights, so far
 };
+
+template <class Condition>
+INLINE void wait_until(Condition holds) {
+  for (u32 tries = 0; !holds();) {
+    if (++tries == PATIENCE) __trap();
+  }
+}
 
 struct Turn {
   int slot = 0;
@@ -52,14 +61,16 @@ struct Block {
   INLINE static void sync() { sync_first_threads<THREADS>(); }
 
   INLINE const char* take_slot() {
-    for (u32 tries = 0; !shared.full[ring.slot].is_over(ring.lap);) {
-      if (++tries == PATIENCE) __trap();
-    }
+    wait_until([&] { return shared.full[ring.slot].is_over(ring.lap); });
     return shared.ring[ring.slot];
   }
-  INLINE void release_slot() {
+  // `loaded` depends on every load from the slot. The signal is made to depend on it in turn: it
+  // would otherwise overtake loads that wait behind global ones, and the next copy would beat them.
+  INLINE void release_slot(u32 loaded) {
+    const u32 zero = loaded & u32(reinterpret_cast<u64>(arguments.origin));
     __syncwarp();
-    if (thread() % 32 == 0) shared.empty[ring.slot].arrive();
+    if (thread() % 32 == 0) shared.empty[ring.slot + zero].arrive();
+    if (thread() == 0) count(shared.taken);
     ring.advance();
   }
 };
@@ -98,63 +109,65 @@ struct Team {
   }
 };
 
-// Walks a block's reads. The lanes hold the next 32 to 64 of them, so none is waited for.
-struct Cursor {
-  const uint4* list;
-  uint4 near, far;
-  int at = 0;
-  Rows rows;
+// Walks the block's reads. The lanes hold the next 32 to 64 of them, so none is waited for.
+template <class Visit>
+INLINE void for_each_read(const Arguments& arguments, Visit visit) {
+  const uint4* list = reinterpret_cast<const uint4*>(arguments.reads) +
+                      blockIdx.x * arguments.reads_per_block + threadIdx.x % 32;
+  for (uint4 far = *list;;) {
+    const uint4 near = far;
+    far = *(list += 32);
+    _Pragma("unroll 1") for (int lane = 0; lane < 32; ++lane) {
+      u32 words[] = {near.x, near.y, near.z, near.w};
+      EACH(i, 4) words[i] = __shfl_sync(ALL_LANES, words[i], lane);
+      Rows rows;
+      memcpy(&rows, words, sizeof rows);
+      if (!rows.count) return;
+      visit(rows);
+    }
+  }
+}
 
-  INLINE explicit Cursor(const Rows* reads)
-      : list(reinterpret_cast<const uint4*>(reads) + threadIdx.x % 32),
-        near(list[0]),
-        far(list[32]) {
-    take();
-  }
-  INLINE void advance() {
-    if (++at % 32 == 0) near = far, far = list[at + 32];
-    take();
-  }
-  INLINE void take() {
-    u32 words[] = {near.x, near.y, near.z, near.w};
-    EACH(i, 4) words[i] = __shfl_sync(ALL_LANES, words[i], at % 32);
-    memcpy(&rows, words, sizeof rows);
-  }
-};
+// Waits until `counter` has passed `number`. `seen` is its last known value.
+INLINE void wait_past(u32& counter, int number, int& seen) {
+  wait_until([&] { return seen > number || (seen = counted(counter)) > number || rest(); });
+  __syncwarp();
+}
 
-// Reads from memory are paced. Otherwise they would queue up in front of the loads that the
-// computing warps are waiting for. While the ring is full, they go on into the L2 cache.
-INLINE void stream_weights(const Arguments& arguments, Shared& shared) {
-  Cursor copying(arguments.reads + blockIdx.x * arguments.reads_per_block), fetching = copying;
+// Reads are paced to just below what memory can deliver. Any faster, and they would queue up in
+// front of the loads and barriers that the computing warps are waiting for.
+INLINE void fetch(const Arguments& arguments, Shared& shared) {
+  int fetched = 0, taken = 0;
+  u32 last = nanoseconds(), pause = 0;
+  for_each_read(arguments, [&](Rows rows) {
+    wait_past(shared.taken, fetched - SLOTS - arguments.lookahead, taken);
+    u32 elapsed;
+    wait_until([&] { return (elapsed = nanoseconds() - last) >= pause; });
+    __syncwarp();
+    // It makes up for being a little late, but not for a stall.
+    last += elapsed - min(elapsed - pause, 2 * arguments.page_time);
+    pause = rows.count * rows.bytes * arguments.page_time / 4096;
+    const bool is_copied_now = rows.are_weights && fetched < int(counted(shared.taken)) + SLOTS;
+    if (!__any_sync(ALL_LANES, is_copied_now)) prefetch(rows);
+    fetched += rows.are_weights;
+    if (rows.are_weights && threadIdx.x % 32 == 0) count(shared.fetched);
+  });
+}
+
+INLINE void copy_weights(const Arguments& arguments, Shared& shared) {
+  const int own = threadIdx.x / 32 - WARPS - 1;
+  int number = 0, fetched = 0;
   Turn ring;
-  u32 due = clock();
-  for (u32 tries = 0; copying.rows.count;) {
-    const u32 now = clock();
-    const bool is_due = __all_sync(ALL_LANES, int(now - due) >= 0);
-    const bool has_room = !copying.rows.are_weights ||
-                          __all_sync(ALL_LANES, shared.empty[ring.slot].is_over(ring.lap ^ 1));
-    const int ahead = fetching.at - copying.at;
-    const bool fetches =
-        is_due && fetching.rows.count && (ahead < arguments.lookahead || (has_room && !ahead));
-    if (has_room && (ahead || fetches)) {
-      if (copying.rows.are_weights) {
-        copy(copying.rows, shared.ring[ring.slot], PITCH, shared.full[ring.slot]);
-        ring.advance();
-      }
-      copying.advance();
-      tries = 0;
+  for_each_read(arguments, [&](Rows rows) {
+    if (!rows.are_weights) return;
+    if (number % COPIERS == own) {
+      wait_past(shared.fetched, number, fetched);
+      wait_until([&] { return shared.empty[ring.slot].is_over(ring.lap ^ 1); });
+      __syncwarp();
+      copy(rows, shared.ring[ring.slot], PITCH, shared.full[ring.slot]);
     }
-    if (fetches) {
-      const Rows rows = fetching.rows;
-      if (ahead || !has_room || !rows.are_weights) prefetch(rows);
-      const u32 cycles = rows.count * rows.bytes * arguments.cycles_per_kib / 1024;
-      due = (now - due > cycles ? now - cycles : due) + cycles;
-      fetching.advance();
-    } else if (is_due && now - due > 1 << 30) {
-      due = now;  // before the clock wraps around
-    }
-    if (++tries == PATIENCE) __trap();
-  }
+    ++number, ring.advance();
+  });
   finish_copies();
 }
 
@@ -166,8 +179,10 @@ INLINE void run_phases(const Arguments& arguments, Steps run_steps) {
     shared.full[threadIdx.x].init(ARRIVALS_OF_A_COPY);
     shared.empty[threadIdx.x].init(WARPS);
   }
+  if (threadIdx.x == 0) shared.fetched = shared.taken = 0;
   __syncthreads();
-  if (threadIdx.x >= THREADS) return stream_weights(arguments, shared);
+  if (threadIdx.x >= THREADS + 32) return copy_weights(arguments, shared);
+  if (threadIdx.x >= THREADS) return fetch(arguments, shared);
 
   Block block{arguments, shared};
   const u64* records = arguments.records + min(threadIdx.x, WORDS - 1u);
@@ -182,9 +197,7 @@ INLINE void run_phases(const Arguments& arguments, Steps run_steps) {
     if (phase && threadIdx.x == 0) {
       count_and_release(arguments.arrivals);
       expected += BLOCKS;
-      for (u32 tries = 0; load_and_acquire(arguments.arrivals) < expected;) {
-        if (++tries == PATIENCE / 8) __trap();
-      }
+      wait_until([&] { return load_and_acquire(arguments.arrivals) >= expected; });
     }
     block.sync();
     word = records[min(phase + 1, arguments.phases - 1) * WORDS];

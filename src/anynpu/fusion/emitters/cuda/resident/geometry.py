@@ -8,11 +8,12 @@ from anynpu.fusion.resident import form
 
 WARPS = 8
 THREADS = 32 * WARPS
+COPIERS = 2
+ALL_THREADS = THREADS + 32 * (1 + COPIERS)
 TILE = 8  # the rows of weights in a slot of the ring
 _TILES_IN_A_PASS = 8  # their sums stay in registers
 _PADDING = 64  # after a row in shared memory
 _OTHER_BYTES = 512  # of `Shared`: its signals, and what warps exchange
-_FEWEST_SLOTS = 2
 
 
 def power_of_2(count: int) -> int:
@@ -70,13 +71,14 @@ class Geometry:
     def slots(self) -> int:
         free = self.shared_memory - self.scratch - 8 * self.words - _OTHER_BYTES
         slots = free // (TILE * (self.chunk + _PADDING))
-        if slots < _FEWEST_SLOTS:
+        if slots < COPIERS:
             raise MemoryError(f"it needs more than {self.shared_memory} bytes of shared memory")
         return slots
 
     def share(self, product: form.Product) -> int:
         """The columns of each block. The last ones have fewer, or none."""
-        return max(math.ceil(product.epilogue.columns / self.blocks), TILE)
+        blocks = max(math.floor(self.blocks * product.fraction + 1e-9), 1)
+        return max(math.ceil(product.epilogue.columns / blocks), TILE)
 
     def tiles(self, product: form.Product) -> int:
         """Of each of its weights, in a pass."""

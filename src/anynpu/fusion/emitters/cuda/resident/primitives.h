@@ -65,6 +65,33 @@ INLINE u64 load_and_acquire(const u64* counter) {
   return seen;
 }
 
+// A counter in shared memory, which orders nothing else.
+INLINE void count(u32& counter) {
+  asm volatile("red.relaxed.cta.shared.add.u32 [%0], 1;" ::"r"(in_shared(&counter)));
+}
+INLINE u32 counted(u32& counter) {
+  u32 seen;
+  asm volatile("ld.relaxed.cta.shared.u32 %0, [%1];" : "=r"(seen) : "r"(in_shared(&counter)));
+  return seen;
+}
+// Not the processor's clock, which slows down under load.
+INLINE u32 nanoseconds() {
+  u32 now;
+  asm volatile("mov.u32 %0, %%globaltimer_lo;" : "=r"(now));
+  return now;
+}
+// Leaves the processor to the other warps for a moment. It is always false.
+INLINE bool rest() {
+  __nanosleep(40);
+  return false;
+}
+
+#if HAS_BULK_COPIES
+#define WAIT "try_wait"  // which sleeps
+#else
+#define WAIT "test_wait"
+#endif
+
 // An mbarrier. `lap` is the parity of the phase that is asked about.
 struct Signal {
   u64 state;
@@ -82,7 +109,7 @@ struct Signal {
   INLINE bool is_over(u32 lap) {
     u32 over;
     asm volatile(
-        "{ .reg .pred p; mbarrier.test_wait.parity.shared.b64 p, [%1], %2; selp.u32 %0, 1, 0, p; }"
+        "{ .reg .pred p; mbarrier." WAIT ".parity.shared.b64 p, [%1], %2; selp.u32 %0, 1, 0, p; }"
         : "=r"(over)
         : "r"(in_shared(this)), "r"(lap)
         : "memory");
@@ -110,29 +137,36 @@ INLINE bool is_elected() {
   asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p; }" : "=r"(is));
   return is;
 }
+// With no branch between them, the instructions of a whole tile overlap.
+template <class Visit>
+INLINE void for_each_row(Rows rows, Visit visit) {
+  if (rows.count == 8) {
+    UNROLL for (u32 row = 0; row < 8; ++row) visit(row);
+  } else {
+    _Pragma("unroll 1") for (u32 row = 0; row < rows.count; ++row) visit(row);
+  }
+}
 INLINE void copy(Rows rows, char* to, int pitch, Signal& done) {
   if (!is_elected()) return;
   asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(in_shared(&done)),
                "r"(rows.count * rows.bytes)
                : "memory");
-  UNROLL for (u32 row = 0; row < 8; ++row) {
-    if (row == rows.count) break;
+  for_each_row(rows, [&](u32 row) {
     asm volatile(
         "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
         " [%0], [%1], %2, [%3], %4;" ::"r"(in_shared(to) + row * pitch),
         "l"(rows.address + u64(row) * rows.stride), "r"(u32(rows.bytes)), "r"(in_shared(&done)),
         "l"(EVICT_FIRST)
         : "memory");
-  }
+  });
 }
 INLINE void prefetch(Rows rows) {
   if (!is_elected()) return;
-  UNROLL for (u32 row = 0; row < 8; ++row) {
-    if (row == rows.count) break;
+  for_each_row(rows, [&](u32 row) {
     asm volatile("cp.async.bulk.prefetch.L2.global.L2::cache_hint [%0], %1, %2;" ::"l"(
                      rows.address + u64(row) * rows.stride),
                  "r"(u32(rows.bytes)), "l"(rows.are_weights ? EVICT_FIRST : EVICT_NORMAL));
-  }
+  });
 }
 INLINE void finish_copies() {}
 #else

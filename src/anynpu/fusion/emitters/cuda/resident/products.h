@@ -56,7 +56,9 @@ struct Product {
       mma(T(), sums, {top.x, bottom.x, top.y, bottom.y}, w.x, w.y);
       mma(T(), others, {top.z, bottom.z, top.w, bottom.w}, w.z, w.w);
     }
-    block.release_slot();
+    u32 loaded = 0;
+    EACH(step, STEPS) loaded ^= weights[step].x;
+    block.release_slot(loaded);
     EACH(i, 4) sums[i] += others[i];
   }
 

@@ -19,7 +19,7 @@ _HEADERS = ("values.h", "blocks.h", "products.h", "attention.h")
 _KERNEL = """\
 static_assert(sizeof(Shared) <= {shared_memory});
 
-extern "C" __global__ void __launch_bounds__(THREADS + 32, 1)
+extern "C" __global__ void __launch_bounds__({threads}, 1)
     {name}(const __grid_constant__ Arguments arguments) {{
   run_phases(arguments, [](Block& block) {{
     for (const u64* operands = block.shared.record; const u64 step = *operands++;) {{
@@ -56,6 +56,7 @@ class _Source:
         constants = {
             "BLOCKS": layout.blocks,
             "WARPS": WARPS,
+            "COPIERS": geometry.COPIERS,
             "SLOTS": layout.slots,
             "CHUNK": layout.chunk,
             "SCRATCH": layout.scratch,
@@ -75,7 +76,7 @@ class _Source:
                 *(PRIMITIVES.with_name(each).read_text() for each in _HEADERS),
                 *(self._function(at, stage) for at, stage in enumerate(node.stages)),
                 _KERNEL.format(
-                    shared_memory=layout.shared_memory, name=NAME, cases="\n        ".join(cases)
+                    threads=geometry.ALL_THREADS, shared_memory=layout.shared_memory, name=NAME, cases="\n        ".join(cases)
                 ),
             ]
         )
