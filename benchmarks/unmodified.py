@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from benchmarks.llama import Step, Transform
 
 CONTEXT = 1024
+_PERIOD = 4_000_037  # of the weights' numbers: a prime
 
 
 @dataclass(frozen=True)
@@ -40,7 +41,21 @@ class Model:
         )
         with device:
             model = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype)
-        return model.eval().requires_grad_(False)
+        model.eval().requires_grad_(False)
+        # The same on every device, and quicker than drawing billions of numbers on the CPU.
+        numbers = torch.randn(_PERIOD, generator=torch.Generator().manual_seed(0)) * 0.02
+        numbers = numbers.to(device, dtype)
+        for position, (name, parameter) in enumerate(model.named_parameters()):
+            repeated = numbers.roll(position * 1009).repeat(-(-parameter.numel() // _PERIOD))
+            parameter.copy_(repeated[: parameter.numel()].view_as(parameter) + ("norm" in name))
+        return model
+
+    def bytes_of_a_step(self, batch: int) -> int:
+        """Of the matrices and the KV cache that a dense model reads, in 16 bits."""
+        attention = 2 * (self.heads + self.kv_heads) * self.head_size * self.width
+        cache = 2 * batch * CONTEXT * self.kv_heads * self.head_size
+        layer = attention + 3 * self.width * self.mlp_width + cache
+        return 2 * (self.layers * layer + self.vocabulary * self.width)
 
 
 _TIED = {"tie_word_embeddings": True}
@@ -48,6 +63,8 @@ LLAMA_1B = Model("Llama 3.2 1B", "llama", 16, 2048, 32, 8, 64, 8192, 128256, _TI
 LLAMA_8B = Model("Llama 3.1 8B", "llama", 32, 4096, 32, 8, 128, 14336, 128256)
 QWEN3_1_7B = Model("Qwen3 1.7B", "qwen3", 28, 2048, 16, 8, 128, 6144, 151936, _TIED)
 QWEN2_7B = Model("Qwen2 7B", "qwen2", 28, 3584, 28, 4, 128, 18944, 152064)
+_EXPERTS = {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768}
+QWEN3_30B_A3B = Model("Qwen3 30B-A3B", "qwen3_moe", 48, 2048, 32, 4, 128, 6144, 151936, _EXPERTS)
 
 
 @torch.no_grad()

@@ -11,8 +11,8 @@ RESULTS_MARK = "<!-- The benchmark writes everything below this line. -->\n"
 # The rows that open the page, in this order. Each is a pattern of "engine:row".
 _HEADLINES = (
     "*:demo/generate",
-    "*:super-kernel/decode",
-    "*:super-kernel/max-autotune",
+    "cpu:super-kernel/decode",
+    "cuda:decoding/*b-[18]",
     "*:llama-cpp/*",
     "cpu:narrow/train",
     "*:attention/prefill-*",

@@ -6,6 +6,7 @@ from benchmarks.harness import Context, Row
 from benchmarks.workloads import (
     attention,
     compiled,
+    decoding,
     demo,
     distributed,
     eager,
@@ -32,6 +33,7 @@ GROUPS = (
     groups,
     graphs,
     super_kernel,
+    decoding,
     llama_cpp,
     attention,
     operators,

@@ -2,11 +2,6 @@
 
 import functools
 import math
-import os
-import subprocess
-import sys
-import tempfile
-import time
 from collections.abc import Callable, Iterator
 
 import torch
@@ -18,7 +13,6 @@ from benchmarks.paged import BLOCK_SIZE
 from benchmarks.workloads import graphs
 
 _CHAIN_OPERATORS = 18
-_CACHES = ("ANYNPU_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR")
 
 
 def optimize(graph: object) -> None:
@@ -129,65 +123,6 @@ def _decode_rows(context: Context) -> Iterator[Row]:
         Side("as captured", functools.partial(paged, False)),
     ]
     yield row("paged", f"{title}, with updatable paged attention", speedup(1.4), both)
-    if not on_gpu:
-        return
-
-    with torch.device("meta"):
-        size = (
-            sum(each.numel() for each in llama.Llama(shape).parameters()) * context.dtype.itemsize
-        )
-    at_half_of_peak = 2 * size / context.peaks["B"] if "B" in context.peaks else None
-    target = Target("absolute", at_most=at_half_of_peak)
-    yield row(
-        "bandwidth", f"{title}, against half of the peak", target, sides[:1], work=(size, "B")
-    )
-
-    def autotuned(device: torch.device) -> Meter:
-        # The model's own graphs are left out, since they would refuse the cache's mutation.
-        compiled = functools.partial(
-            torch.compile, mode="max-autotune-no-cudagraphs", fullgraph=True, dynamic=False
-        )
-        return _replayed(
-            lambda device: llama.decode_step_of(model_on(device), 1, compiled), False, device
-        )
-
-    peer = Side("max-autotune", autotuned, plain=True)
-    yield row("max-autotune", f"{title}, against torch.compile", speedup(1), [*sides, peer])
-
-
-def print_seconds_to_optimize(cache: str) -> None:
-    """For a new process. The native core still comes from the usual cache."""
-    import torch_npu  # noqa: F401
-
-    with torch.device("npu"):
-        step = llama.decode_step(llama.LLAMA_3_2_1B, torch.device("npu"), torch.bfloat16)
-    step()
-    graph = torch.npu.NPUGraph()
-    with torch.npu.graph(graph):
-        step()
-    if cache:
-        os.environ.update(dict.fromkeys(_CACHES, cache))
-    start = time.perf_counter()
-    optimize(graph)
-    print(time.perf_counter() - start)
-
-
-def _seconds_to_optimize(cache: str = "") -> float:
-    code = f"import sys, {__name__} as it; it.print_seconds_to_optimize(sys.argv[1])"
-    return float(subprocess.check_output([sys.executable, "-c", code, cache]))
-
-
-def _cold(_: torch.device) -> Meter:
-    def seconds() -> float:
-        with tempfile.TemporaryDirectory() as cache:
-            return _seconds_to_optimize(cache)
-
-    return Meter(seconds)
-
-
-def _warm(_: torch.device) -> Meter:
-    _seconds_to_optimize()
-    return Meter(_seconds_to_optimize)
 
 
 def rows(context: Context) -> Iterator[Row]:
@@ -207,8 +142,3 @@ def rows(context: Context) -> Iterator[Row]:
         Target("speedup", at_least=1),
         _sides(graphs.small_operators, context),
     )
-    if context.engine == "cuda":
-        for name, at_most, prepare in (("cold", 60, _cold), ("warm", 5, _warm)):
-            title = f"Optimising the decode step in a new process, with a {name} cache"
-            target = Target("absolute", at_most=at_most)
-            yield Row(f"super-kernel/{name}", title, target, [Side("npu", prepare)], rounds=1)

@@ -201,7 +201,7 @@ def test_products_that_fail_to_build_each_repeat_what_they_took_in(gemv, monkeyp
     x, matrix = randn(1, 16), weights(16, 16)
     graph, results = capture(step)
     monkeypatch.setattr(contract.emitter(), "build", only_runs)
-    with pytest.warns(UserWarning, match="3 launches stay"):
+    with pytest.warns(UserWarning, match="of its kernels could not be built"):
         graph.super_kernel_optimize()
     graph.replay()
     torch.testing.assert_close(results, step())

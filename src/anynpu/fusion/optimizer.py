@@ -1,5 +1,6 @@
 """`NPUGraph.super_kernel_optimize`."""
 
+import functools
 import threading
 import warnings
 from collections.abc import Iterator
@@ -7,7 +8,7 @@ from typing import Any
 
 import torch
 
-from anynpu.fusion import options
+from anynpu.fusion import groups, options
 from anynpu.fusion.emitters.contract import Kernel, emitter
 from anynpu.fusion.options import Options
 from anynpu.fusion.passes import operators, runs
@@ -22,6 +23,9 @@ from anynpu.graphs.capture import FusionState
 from anynpu.native import core
 
 _CALL = "super_kernel_optimize"
+# Updates by hand break the first, as they move the lengths to the device. A program that breaks
+# this many keeps on replacing tensors, and its groups stay apart.
+_MOST_ASSUMPTIONS = 3
 
 # There is one set of streams to capture on, and Inductor's settings are the whole process's.
 _lock = threading.Lock()
@@ -37,34 +41,71 @@ def optimize(
     if core.is_capturing() or core.in_task():
         raise RuntimeError(f"{_CALL} is not permitted in a capture, or in code that a replay runs.")
     chosen = options.read(optimize_options, debug_options)
-    with _lock, torch.inference_mode(False), torch.no_grad(), torch._C._DisableAutocast():
-        if state.options == chosen:
-            return
+    with _lock:
+        if state.options != chosen:
+            _optimize(graph, state, chosen, _MOST_ASSUMPTIONS)
+
+
+def _optimize(graph: "core.Graph", state: FusionState, chosen: Options, tries: int) -> None:
+    """While it has `tries` left, groups may join resident kernels."""
+    with torch.inference_mode(False), torch.no_grad(), torch._C._DisableAutocast():
         is_first = state.tape is None
         tape = state.tape or Tape(graph)
         optimizer = _Optimizer(tape, chosen)
-        pieces = [
-            Piece(list(optimizer.build(optimizer.plan(launches, step))), step)
-            for launches, step in tape.pieces(chosen)
-        ]
+        pieces = list(optimizer.pieces(joins_groups=tries > 0))
         optimizer.warn_of_failures()
         # Only the captured schedule can be read, so the tape must outlast any interrupt from here.
         state.tape, state.options = tape, None
         if optimizer.built or not is_first or chosen.synchronizes or chosen.reorders:
             rewrite(graph, pieces, optimizer.built, chosen, tape.device)
-        state.report = optimizer.report(pieces)
-        state.options = None if optimizer.failed else chosen
+    state.report = optimizer.report(pieces)
+    state.options = None if optimizer.failed else chosen
+    state.assumptions = optimizer.assumptions
+    state.optimize_again = functools.partial(_optimize_again, chosen, tries - 1)
+
+
+def _optimize_again(chosen: Options, tries: int, graph: "core.Graph", state: FusionState) -> None:
+    with _lock:
+        if state.is_outdated:
+            _optimize(graph, state, chosen, tries)
 
 
 class _Optimizer:
     def __init__(self, tape: Tape, chosen: Options) -> None:
         self.built: dict[Fused, Kernel] = {}
+        self.assumptions: list[core.Assumption] = []
         self.failed: set[Launch] = set()
         self._tape, self._options = tape, chosen
         self._failures: dict[str, tuple[Fused, str]] = {}
 
-    def plan(self, launches: list[Launch], step: "core.Step | None") -> list[Unit]:
-        replaced = self._resident_kernels(launches, step)
+    def pieces(self, joins_groups: bool) -> Iterator[Piece]:
+        for span in groups.spans(list(self._tape.pieces(self._options)), self._tape):
+            if joins_groups and len(span) > 1 and (pieces := self._with_groups(span)):
+                yield from pieces
+                continue
+            for launches, step in span:
+                kernels = self._buildable(self._resident_kernels(launches, step))
+                yield Piece(list(self._build(self._plan(launches, kernels, step))), step)
+
+    def _with_groups(self, span: list[groups.Part]) -> list[Piece] | None:
+        """None unless resident kernels take them all. Only that repays waiting for every gate."""
+        joined, step = groups.Joined(span, self._tape), span[-1][1]
+
+        def takes_all(kernels: dict[Launch, Fused]) -> bool:
+            return {x for unit in kernels.values() for x in unit.members}.issuperset(
+                joined.of_groups
+            )
+
+        kernels = self._resident_kernels(joined.launches, step)
+        if not (takes_all(kernels) and takes_all(kernels := self._buildable(kernels))):
+            return None
+        self.assumptions.append(joined.assumption)
+        return joined.pieces(list(self._build(self._plan(joined.launches, kernels, step))))
+
+    def _plan(
+        self, launches: list[Launch], kernels: dict[Launch, Fused], step: "core.Step | None"
+    ) -> list[Unit]:
+        replaced = kernels.copy()
         taken = {member for unit in replaced.values() for member in unit.members}
         rest = [each for each in launches if each not in taken]
         if candidates := [each for each in rest if not self._why_excluded(each)]:
@@ -77,7 +118,7 @@ class _Optimizer:
         units = [replaced.get(each, each) for each in launches if each not in absorbed]
         return runs.gather(units, self._tape, self._options, self._obstacle, _describe(step))
 
-    def build(self, units: list[Unit]) -> Iterator[Unit]:
+    def _build(self, units: list[Unit]) -> Iterator[Unit]:
         """Gives back the members of those that fail."""
         for unit in units:
             if isinstance(unit, Fused):
@@ -93,35 +134,37 @@ class _Optimizer:
         if self._failures:
             unit, error = next(iter(self._failures.values()))
             warnings.warn(
-                f"{_CALL}: {len(self.failed)} launches stay as they were captured, because their "
-                f"kernels could not be built. The first began with {unit.members[0]}: {error}",
-                stacklevel=5,
+                f"{_CALL}: {len(self._failures)} of its kernels could not be built, so their "
+                f"members run without them. The first began with {unit.members[0]}: {error}",
+                stacklevel=6,
             )
 
     def report(self, pieces: list[Piece]) -> trace.FusionReport:
         report = trace.FusionReport()
-        for unit in (unit for piece in pieces for unit in piece.units):
+        for unit in (unit for piece in pieces if not piece.is_fallback for unit in piece.units):
             if isinstance(unit, Fused):
-                entries = [member.captured.entry for member in unit.members]
+                entries = [member.position for member in unit.members]
                 report.kernels.append(
                     trace.SuperKernel(entries, unit.ending, self.built[unit].code)
                 )
             else:
                 failure = "its kernel could not be built" if unit in self.failed else None
                 reason = failure or self._obstacle(unit) or "no neighbour can be fused with it"
-                report.left_alone[unit.captured.entry] = reason
+                report.left_alone[unit.position] = reason
         return report
 
     def _resident_kernels(
         self, launches: list[Launch], step: "core.Step | None"
     ) -> dict[Launch, Fused]:
-        """They are built at once, so that the members of one that fails can be planned anew."""
         blocks = emitter().resident_blocks(self._tape.device)
         if not blocks or self._options.keeps_members_apart:
             return {}
         finder = Finder(self._tape, self._options, blocks, self._why_unscoped)
-        found = finder.kernels(launches, _describe(step))
-        return {place: unit for place, unit in found.items() if self._kernel(unit)}
+        return finder.kernels(launches, _describe(step))
+
+    def _buildable(self, kernels: dict[Launch, Fused]) -> dict[Launch, Fused]:
+        """The members of the others are planned as if there were no resident kernels."""
+        return {place: unit for place, unit in kernels.items() if self._kernel(unit)}
 
     def _why_unscoped(self, launch: Launch) -> str | None:
         if None in launch.scopes:

@@ -23,6 +23,7 @@ from anynpu.native import core
 class Piece:
     units: list[Unit]
     step: "core.Step | None"  # which follows them
+    is_fallback: bool = False  # see groups.py
 
 
 def rewrite(

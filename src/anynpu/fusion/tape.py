@@ -23,21 +23,28 @@ class Tape:
 
     def __init__(self, graph: "core.Graph") -> None:
         self.device, steps, markers = core.read_graph(graph)
-        entries = graph.tape() or []
-        in_scopes = scopes.of_entries(markers, len(entries))
+        self._entries = graph.tape() or []
+        self._scopes = scopes.of_entries(markers, len(self._entries))
         self.has_named_scopes = any(name is not None for name, _, _ in markers)
         self._steps: list[Launch | core.Step] = []
         # The launches that touch each transient allocation, in order.
         self.users: defaultdict[int, list[Launch]] = defaultdict(list)
         for step in steps:
-            launches = [
-                _launch(each, entries[each.entry], in_scopes[each.entry]) for each in step.launches
-            ]
+            launches = [self._launch(each, each.entry) for each in step.launches]
             self._steps += launches or [step]
             for launch in launches:
                 for transient in launch.transients:
                     self.users[transient].append(launch)
         self._positions = {step: position for position, step in enumerate(self._steps)}
+        groups = [step for step in steps if step.is_group]
+        self._entries_of: dict[core.Step, list[int]] = {step: [] for step in groups}
+        for position, entry in enumerate(self._entries):
+            if entry.group >= 0 and entry.kind == core.TapeKind.LAUNCH:
+                self._entries_of[groups[entry.group]].append(position)
+
+    def of_group(self, group: "core.Step", launches: list["core.Launch"]) -> list[Launch]:
+        """They are the captured ones, or an update's in their places."""
+        return list(map(self._launch, launches, self._entries_of[group]))
 
     def is_private(self, view: View, *launches: Launch) -> bool:
         """Whether nothing but these can see its memory."""
@@ -65,6 +72,9 @@ class Tape:
                 launches = []
         yield launches, None
 
+    def _launch(self, captured: "core.Launch", position: int) -> Launch:
+        return _launch(captured, position, self._entries[position], self._scopes[position])
+
     def _passable(self, options: Options) -> set["core.Step"]:
         passed, records = set(), {}
         for step in self._steps:
@@ -81,7 +91,9 @@ class Tape:
         return passed
 
 
-def _launch(captured: "core.Launch", entry: "core.TapeEntry", in_scopes: scopes.Scopes) -> Launch:
+def _launch(
+    captured: "core.Launch", position: int, entry: "core.TapeEntry", in_scopes: scopes.Scopes
+) -> Launch:
     inputs, outputs = _operands(captured.inputs()), _operands(captured.outputs())
     blanks = captured.arguments()
     op, arguments = None, {}
@@ -95,14 +107,15 @@ def _launch(captured: "core.Launch", entry: "core.TapeEntry", in_scopes: scopes.
     is_transfer = entry.name == "aten::copy_" and any(map(torch.is_tensor, inputs))
     return Launch(
         stream=entry.stream,
-        reads=_views([each for position, each in enumerate(inputs) if position not in unread]),
-        writes=_views([inputs[position] for position in captured.writes] + outputs),
+        reads=_views([each for at, each in enumerate(inputs) if at not in unread]),
+        writes=_views([inputs[at] for at in captured.writes] + outputs),
         # Batch norm updates its statistics without saying so.
         is_opaque=op is None
         or op.namespace not in ("aten", "anynpu")
         or "batch_norm" in entry.name,
         is_transfer=is_transfer,
         captured=captured,
+        position=position,
         entry=entry,
         scopes=in_scopes,
         inputs=inputs,

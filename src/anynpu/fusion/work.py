@@ -46,6 +46,7 @@ class Work:
 @dataclass(eq=False, kw_only=True)
 class Launch(Work):
     captured: "core.Launch"
+    position: int  # of its entry, on the tape
     entry: "core.TapeEntry"
     scopes: Scopes
     inputs: list[Operand]

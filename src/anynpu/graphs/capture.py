@@ -34,6 +34,13 @@ class FusionState:
     report: trace.FusionReport = field(default_factory=trace.FusionReport)
     # By then the program has captured its other graphs, and dropped what it does not need.
     at_first_replay: bool = False
+    # Of the task groups that it has taken in, and what to call once an update has broken one.
+    assumptions: Sequence["core.Assumption"] = ()
+    optimize_again: Any = None
+
+    @property
+    def is_outdated(self) -> bool:
+        return any(each.has_failed for each in self.assumptions)
 
 
 # It also takes the two dictionaries of options.
@@ -86,8 +93,13 @@ class _NPUGraph:
 
     def replay(self) -> None:
         """Queues the captured work on the current stream, and returns without waiting for it."""
-        if self._fusion.at_first_replay and not (core.is_capturing() or core.in_task()):
-            self.super_kernel_optimize({"early_start": 1})
+        fusion = self._fusion
+        is_due = fusion.at_first_replay or (fusion.assumptions and fusion.is_outdated)
+        if is_due and not (core.is_capturing() or core.in_task()):
+            if fusion.at_first_replay:
+                self.super_kernel_optimize({"early_start": 1})
+            else:
+                fusion.optimize_again(self._graph, fusion)
         stream = self._graph.replay()
         if os.environ.get("ASCEND_LAUNCH_BLOCKING") == "1":
             stream.synchronize()

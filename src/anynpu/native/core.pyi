@@ -160,6 +160,12 @@ class Step:
     is_group: bool
     waits_for: int | None
     records: int | None
+    def current_launches(self) -> list[Launch]: ...
+
+class Assumption:
+    has_failed: bool
+    def add(self, group: Step) -> list[Launch]: ...
+    def branch(self) -> tuple[Step, Step, Step]: ...
 
 class Rewrite:
     def repeat(

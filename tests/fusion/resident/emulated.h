@@ -181,7 +181,8 @@ inline bool __any_sync(u32, u32 holds) {
 }
 inline u32 __byte_perm(u32 a, u32 b, u32 choices) {
   u32 result = 0;
-  for (int i = 0; i < 4; ++i) result |= u8((u64(b) << 32 | a) >> (choices >> 4 * i & 7) * 8) << 8 * i;
+  for (int i = 0; i < 4; ++i)
+    result |= u8((u64(b) << 32 | a) >> (choices >> 4 * i & 7) * 8) << 8 * i;
   return result;
 }
 inline float rsqrtf(float x) {
@@ -241,9 +242,7 @@ struct Signal {
   void arrive() {
     if (!--missing) missing = count, ++phases;
   }
-  bool is_over(u32 lap) {
-    return phases % 2 != lap || rest();
-  }
+  bool is_over(u32 lap) { return phases % 2 != lap || rest(); }
 };
 
 struct alignas(16) Rows {
@@ -262,7 +261,8 @@ inline void prefetch(Rows rows) {
 inline void copy(Rows rows, char* to, int pitch, Signal& done) {
   prefetch(rows);
   if (const u32 row = threadIdx.x % 32; row < rows.count) {
-    memcpy(to + row * pitch, reinterpret_cast<char*>(rows.address + u64(row) * rows.stride), rows.bytes);
+    memcpy(to + row * pitch, reinterpret_cast<char*>(rows.address + u64(row) * rows.stride),
+           rows.bytes);
   }
   done.arrive();
 }

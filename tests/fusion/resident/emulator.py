@@ -45,7 +45,14 @@ def launcher(node, blocks):
 def _compile(text):
     with tempfile.TemporaryDirectory() as folder:
         library = Path(folder, "kernel.so")
-        command = [os.environ.get("CXX", "c++"), *_FLAGS.split(), *_CHECKS.split(), "-", "-o", library]
+        command = [
+            os.environ.get("CXX", "c++"),
+            *_FLAGS.split(),
+            *_CHECKS.split(),
+            "-",
+            "-o",
+            library,
+        ]
         done = subprocess.run(command, input=text, capture_output=True, text=True)
         assert not done.returncode, done.stderr
         return library.read_bytes()

@@ -5,13 +5,18 @@ import dataclasses
 import pytest
 import torch
 
-from anynpu.fusion.resident import form
+from anynpu.engines.cuda import gpu, nvrtc
+from anynpu.fusion import options
+from anynpu.fusion.emitters.cuda.resident import source
+from anynpu.fusion.emitters.cuda.resident.geometry import Geometry
+from anynpu.fusion.resident.stretches import Finder
+from anynpu.fusion.tape import Tape
 from benchmarks import unmodified
 
 from ..fused import capture, optimize, tasks
+from .common import SMALL, error
 
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning")
-SMALL = {"layers": 2, "width": 128, "heads": 4, "kv_heads": 2, "mlp_width": 200, "vocabulary": 150}
 
 
 def step_of(model, batch, context=40, **sizes):
@@ -19,8 +24,11 @@ def step_of(model, batch, context=40, **sizes):
     return unmodified.decode_step(model, batch, context)
 
 
-def error(actual, expected):
-    return ((actual.float() - expected.float()).norm() / expected.float().norm()).item()
+def planned(graph, blocks):
+    tape, chosen = Tape(graph._graph), options.read(None, None)
+    ((launches, _),) = tape.pieces(chosen)
+    kernels = Finder(tape, chosen, blocks, lambda _: None).kernels(launches, "")
+    return [each.node for each in kernels.values()]
 
 
 @pytest.mark.parametrize(
@@ -41,3 +49,27 @@ def test_a_step_is_one_kernel_and_always_gives_the_same(model, batch, built):
     assert len(tasks(graph)) == len(built) == 1, tasks(graph)
     assert error(first, expected) < 0.01
     assert torch.equal(logits, first)
+
+
+@pytest.mark.parametrize("arch", [86, 90])
+def test_it_compiles_for_a_gpu_and_keeps_to_registers(arch, tmp_path):
+    if not nvrtc.version():
+        pytest.skip("needs NVRTC")
+    step, target = step_of(unmodified.QWEN3_1_7B, 4, layers=1), gpu.SAMPLES[arch]
+    step()
+    graph, _logits = capture(step)
+    (node,) = planned(graph, target.processors)
+    code = tmp_path / "resident.cu"
+    code.write_text(source.write(Geometry(node, target.processors, target.shared_memory)))
+    assert " 0 bytes spill stores" in nvrtc.build(code, f"sm_{arch}", {})[1]
+
+
+def test_a_layer_has_six_barriers_and_layers_share_their_stages():
+    nodes = []
+    for layers in (3, 5):
+        step = step_of(unmodified.LLAMA_1B, 1, layers=layers)
+        step()
+        graph, _logits = capture(step)
+        nodes += planned(graph, 132)
+    assert len(nodes[1].phases) - len(nodes[0].phases) == 2 * 6
+    assert len(nodes[1].stages) == len(nodes[0].stages)

@@ -37,6 +37,8 @@ def dense(launch: Launch, tape: Tape, processors: int) -> Iterator[Node]:
     query, key, value = given["query"], given["key"], given["value"]
     if repeats := repeats_for(launch, tape):
         key, value = (each.reads[0].along(0, 1, 3, 4) for each in repeats)
+    if not (key.strides[1] or value.strides[1]):  # one head, expanded
+        key, value = key.narrow(1, 0, 1), value.narrow(1, 0, 1)
     bias = given.get("attn_bias") or given.get("attn_mask")
     bias = bias and bias.broadcast_to((*query.sizes[:3], key.sizes[2]))
     scale = query.sizes[3] ** -0.5 if given["scale"] is None else given["scale"]
@@ -84,7 +86,10 @@ def paged(launch: Launch, processors: int) -> Iterator[Node]:
     pool, _, page, _ = key.sizes
     require(page % _KEYS_AT_ONCE == 0, f"its blocks are no multiple of {_KEYS_AT_ONCE} keys")
     require(all(each.dtype == torch.int32 for each in (table, *lengths)), "its table is not int32")
-    require(all(each.strides == (1,) or each.numel == 1 for each in lengths), "its lengths are not dense")
+    require(
+        all(each.strides == (1,) or each.numel == 1 for each in lengths),
+        "its lengths are not dense",
+    )
     counts = unit.node.key_lengths
     stage = dataclasses.replace(
         _stage(query, key, value, out, unit.node.scale),
@@ -128,10 +133,15 @@ def _nodes(
     parts = scratch(torch.float32, (splits, *out.sizes))
     logarithms = scratch(torch.float32, (splits, *out.sizes[:3], 1))
     stage = dataclasses.replace(stage, splits=splits, out_strides=parts.strides[1:4])
-    yield Attending(stage, heads + others, [parts, logarithms], [*heads, parts, *others, logarithms])
+    yield Attending(
+        stage, heads + others, [parts, logarithms], [*heads, parts, *others, logarithms]
+    )
 
     def each_split(view: View) -> list[Term]:
-        return [Term(view.narrow(0, split, 1).along(1, 2, 3, 4).broadcast_to(out.sizes)) for split in range(splits)]
+        return [
+            Term(view.narrow(0, split, 1).along(1, 2, 3, 4).broadcast_to(out.sizes))
+            for split in range(splits)
+        ]
 
     highest = functools.reduce(functools.partial(apply, Op.MAX), each_split(logarithms))
     weights = [apply(Op.EXP, each - highest) for each in each_split(logarithms)]

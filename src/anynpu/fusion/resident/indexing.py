@@ -19,6 +19,7 @@ from anynpu.fusion.views import Sizes, View
 from anynpu.fusion.work import Launch
 from anynpu.ops.cache.reference import OUT_OF_RANGE
 
+ANGLES = "anynpu::angles_at"
 _MOST_PARTS = 4  # each element tries them all
 
 
@@ -27,6 +28,7 @@ def concatenation(launch: Launch) -> Iterator[Definition]:
     require(len(parts) <= _MOST_PARTS, f"it has more than {_MOST_PARTS} inputs")
     require(all(each.dtype == out.dtype for each in parts), "its inputs have several dtypes")
     axis = launch.arguments["dim"] % len(out.sizes)
+    parts = [each.unsqueeze(axis) for each in parts] if launch.kind == "stack" else parts
     starts = list(itertools.accumulate((each.sizes[axis] for each in parts[:-1]), initial=0))
 
     def compute(reader: Reader, at: Coordinates) -> int:
@@ -76,12 +78,17 @@ class _Selection(NamedTuple):
 
 def _selection(launch: Launch) -> _Selection:
     given, message = launch.arguments, launch.kind + OUT_OF_RANGE
+    if launch.kind == ANGLES:
+        return _Selection(given["cache"], 0, [given["positions"]], False, given["message"])
     table = given.get("self") or given["weight"]
     require(table.sizes, "it indexes a tensor with no dimensions")
     if launch.kind == "embedding":
         axis, indices = 0, [given["indices"]]
     elif "dim" in given:
-        axis, indices = given["dim"] % len(table.sizes), [given["index"] if given["index"].sizes else given["index"].unsqueeze(0)]
+        axis, indices = (
+            given["dim"] % len(table.sizes),
+            [given["index"] if given["index"].sizes else given["index"].unsqueeze(0)],
+        )
     else:
         axes = [axis for axis, each in enumerate(given["indices"]) if each is not None]
         require(axes and axes[-1] - axes[0] < len(axes), "its indices are not side by side")
@@ -121,7 +128,10 @@ def gather(launch: Launch) -> Iterator[Definition]:
 
 
 def assignment(launch: Launch) -> Iterator[Definition]:
-    chosen, source = _selection(launch), launch.arguments.get("source") or launch.arguments["values"]
+    chosen, source = (
+        _selection(launch),
+        launch.arguments.get("source") or launch.arguments["values"],
+    )
     require(launch.writes == [chosen.table], "it copies the whole of its tensor")
     require(not launch.arguments.get("accumulate"), "it accumulates")
     is_plain = isinstance(source, View) and len(source.sizes) <= len(chosen.sizes)
@@ -156,7 +166,9 @@ def _slot(
     """A negative slot is padding."""
     builder, capacity = reader.builder, pool.sizes[0] * pool.sizes[1]
     given = reader.read(slots, at[:1])
-    slot = builder.checked(builder.apply(Op.MAX, given, builder.number(0)), capacity, False, message)
+    slot = builder.checked(
+        builder.apply(Op.MAX, given, builder.number(0)), capacity, False, message
+    )
     channel = builder.unflatten(builder.flatten(at[1:], rows.sizes[1:]), pool.sizes[2:])
     target = builder.offset((*builder.divide(slot, pool.sizes[1]), *channel), pool.strides)
     return target, _is_within(reader, given, 0, capacity)

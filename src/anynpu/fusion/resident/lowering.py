@@ -25,11 +25,11 @@ _DTYPES = {*FLOATS, torch.int64, torch.int32, torch.int16, torch.int8, torch.uin
 _LOWERINGS: dict[str, Callable[[Launch], Iterator[Node]]] = {
     **dict.fromkeys(pointwise.KINDS, pointwise.pointwise),
     **dict.fromkeys(pointwise.BY_ROWS, pointwise.reduction),
-    **dict.fromkeys(("embedding", "index", "index_select"), indexing.selection),
+    **dict.fromkeys(("embedding", "index", "index_select", indexing.ANGLES), indexing.selection),
     **dict.fromkeys(("index_copy", "index_put"), indexing.assignment),
+    **dict.fromkeys(("cat", "stack"), indexing.concatenation),
     "arange": pointwise.arange,
     "bmm": pointwise.outer_product,
-    "cat": indexing.concatenation,
     "gather": indexing.gather,
     "anynpu::quantize_rows": pointwise.quantize_rows,
     "anynpu::rotate_pairs": pointwise.rotation,
@@ -56,8 +56,13 @@ def lower(launch: Launch, tape: Tape, processors: int) -> list[Node]:
     require(launch.writes and all(view.numel for view in views), "it has an empty tensor")
     for view in views:
         require(view.dtype in _DTYPES, f"it has a tensor of {view.dtype}")
-    require(not any(view.repeats_elements() for view in launch.writes), "it writes to an expanded tensor")
-    nodes = list(_PRODUCTS[kind](launch, processors) if kind in _PRODUCTS else _LOWERINGS[kind](launch))
+    require(
+        not any(view.repeats_elements() for view in launch.writes),
+        "it writes to an expanded tensor",
+    )
+    nodes = list(
+        _PRODUCTS[kind](launch, processors) if kind in _PRODUCTS else _LOWERINGS[kind](launch)
+    )
     for node in nodes:
         _check(node)
     defined = [node.view for node in nodes if not isinstance(node, Attending)]

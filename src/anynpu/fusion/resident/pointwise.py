@@ -76,7 +76,9 @@ def pointwise(launch: Launch) -> Iterator[Definition]:
         term = _moved(kind, list(given.values()), out)
     elif kind in _LOGICAL:
         require(all(each.dtype == torch.bool for each in launch.reads), "it takes integers' bits")
-        term = apply(_LOGICAL[kind], *(_exactly(each, torch.bool, out.sizes) for each in given.values()))
+        term = apply(
+            _LOGICAL[kind], *(_exactly(each, torch.bool, out.sizes) for each in given.values())
+        )
     else:
         operands = {name: each for name, each in given.items() if name not in _PARAMETERS}
         dtype = _common_dtype([each for each in operands.values() if each is not None])
@@ -115,7 +117,11 @@ def _exactly(given: Any, dtype: torch.dtype, sizes: Sizes) -> Term:
     require(isinstance(given, int | float), "it has a tensor on the host, or a complex number")
     if dtype in FLOATS:
         return cast(Term(Literal(float(given))), dtype)
-    limits = range(2) if dtype == torch.bool else range(torch.iinfo(dtype).min, torch.iinfo(dtype).max + 1)
+    limits = (
+        range(2)
+        if dtype == torch.bool
+        else range(torch.iinfo(dtype).min, torch.iinfo(dtype).max + 1)
+    )
     require(isinstance(given, int) and given in limits, f"{given} is no number of {dtype}")
     return cast(Term(Literal(given)), dtype)
 
@@ -127,7 +133,9 @@ def _common_dtype(operands: list[Any]) -> torch.dtype:
     )
     kinds = [(x.dtype, bool(x.sizes)) if isinstance(x, View) else type(x) for x in operands]
     dtype = _promoted(tuple(kinds))
-    is_default = dtype in FLOATS and not any(x.dtype in FLOATS for x in operands if isinstance(x, View))
+    is_default = dtype in FLOATS and not any(
+        x.dtype in FLOATS for x in operands if isinstance(x, View)
+    )
     require(not is_default, "it promotes integers to the default dtype")
     return dtype
 
@@ -202,7 +210,9 @@ def rotation(launch: Launch) -> Iterator[Definition]:
 
     def compute(reader: Reader, at: Coordinates) -> int:
         builder = reader.builder
-        side, pair = builder.divide(at[-1], 2)[::-1] if adjacent_out else builder.divide(at[-1], half)
+        side, pair = (
+            builder.divide(at[-1], 2)[::-1] if adjacent_out else builder.divide(at[-1], half)
+        )
         step, apart = (2, 1) if adjacent_in else (1, half)
         a, b = (reader.read(x, (*at[:-1], builder.combine([(pair, step)], n))) for n in (0, apart))
         is_first = builder.apply(Op.LESS, builder.add(form.Integer(side)), builder.number(1))

@@ -23,7 +23,6 @@ from anynpu.fusion.resident.definitions import (
 from anynpu.fusion.views import View
 from anynpu.fusion.work import Launch
 
-
 # Each block reads all of a product's rows. Past this size, and if that is more than it reads of the
 # weights, blocks take parts of the depth instead, and more columns.
 _LARGEST_ROWS = 192 * 1024

@@ -170,7 +170,9 @@ def _store(reader: _Reader) -> tuple[form.Body, form.Store, tuple[View, ...]]:
     root, builder = reader.root, reader.builder
     sizes = root.sizes if isinstance(root, Scatter) else root.view.sizes
     is_by_row = math.prod(sizes) < builder.rows * builder.columns
-    parts = [(builder.row, 1)] if is_by_row else [(builder.row, builder.columns), (builder.column, 1)]
+    parts = (
+        [(builder.row, 1)] if is_by_row else [(builder.row, builder.columns), (builder.column, 1)]
+    )
     at, condition = builder.unflatten(builder.combine(parts), sizes), None
     if isinstance(root, Scatter):
         target, condition = root.place(reader, at)

@@ -75,7 +75,9 @@ class Flow:
             self.stored.add(node)
         for view in reads_of(node):
             earlier = self._writers.get(self.memories.key(view), [])
-            for count, writer in enumerate(each for own, each in earlier[::-1] if own.overlaps(view)):
+            for count, writer in enumerate(
+                each for own, each in earlier[::-1] if own.overlaps(view)
+            ):
                 is_whole = _defines_all(writer, view)
                 self._readers[writer].append(node)
                 if is_whole and not count and isinstance(node, Definition):
@@ -110,7 +112,9 @@ class Flow:
         for node in reversed(self.nodes):
             own: set[object] = set()
             for reader in self._readers[node]:
-                is_rows = isinstance(reader, Projection) and self._sources.get((reader, reader.x)) is node
+                is_rows = (
+                    isinstance(reader, Projection) and self._sources.get((reader, reader.x)) is node
+                )
                 own |= {(node, "rows")} if is_rows else users[reader]
             if len(own) > 1 and reads_of(node) and node not in self.stored:
                 self.stored.add(node)
@@ -124,7 +128,9 @@ class Flow:
     def _is_cheap(self, node: Node, depth: int = 2) -> bool:
         sources = filter(None, (self.source(node, view) for view in node.reads))
         is_pointwise = isinstance(node, Definition) and node.is_pointwise
-        return is_pointwise and depth > 0 and all(self._is_cheap(each, depth - 1) for each in sources)
+        return (
+            is_pointwise and depth > 0 and all(self._is_cheap(each, depth - 1) for each in sources)
+        )
 
     def _store_large(self) -> None:
         sizes: dict[Node | None, int] = {None: 0}

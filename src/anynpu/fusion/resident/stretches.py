@@ -94,7 +94,9 @@ class Finder:
     def _lower(self, launch: Launch) -> list[Node] | str:
         """Or why it has no nodes."""
         try:
-            return self._why_unscoped(launch) or lowering.lower(launch, self._tape, self._processors)
+            return self._why_unscoped(launch) or lowering.lower(
+                launch, self._tape, self._processors
+            )
         except Unfit as unfit:
             return str(unfit)
 
@@ -109,11 +111,14 @@ class Finder:
         flow = Flow(stretch.nodes, is_seen)
         arranged = phases.arrange(staging.jobs_of(flow), flow.memories)
         node, reads, writes = phases.node_of(arranged, is_seen)
-        yield stretch.first, Fused(
-            stream=stretch.first.stream,
-            reads=reads,
-            writes=writes,
-            members=stretch.members,
-            node=node,
-            ending=ending,
+        yield (
+            stretch.first,
+            Fused(
+                stream=stretch.first.stream,
+                reads=reads,
+                writes=writes,
+                members=stretch.members,
+                node=node,
+                ending=ending,
+            ),
         )

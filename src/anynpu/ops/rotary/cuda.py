@@ -2,11 +2,15 @@
 
 # mypy: allow-untyped-defs
 
+from typing import Any
+
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from anynpu.ops.core.rows import power_of_2, read_pairs
+from anynpu.device import faults
+from anynpu.engines.cuda.faults import report
+from anynpu.ops.core.rows import WIDEST_ROW, Tile, power_of_2, read_pairs, whole_rows
 
 _PAIRS_OF_A_PROGRAM = 1024
 
@@ -84,5 +88,30 @@ def rotate_pairs(
     _rotate[(-(-heads // rows),)](
         *(*strided, heads, sizes[j], sizes[k], half),
         *(adjacent_in, adjacent_out, transposed, rows, columns),
+    )
+    return out
+
+
+@triton.jit
+def _angles_at(
+    cache, cache_strides, positions, position_stride, out, tokens, limit, width, fault,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+):  # fmt: skip
+    token, column, exists = whole_rows(tokens, width, ROWS, COLUMNS)
+    position = tl.load(positions + token * position_stride, token < tokens, 0).to(tl.int64)
+    safe = tl.minimum(tl.maximum(position, 0), limit - 1)
+    report(fault, safe != position, position, limit)
+    angles = tl.load(cache + safe * cache_strides[0] + column * cache_strides[1], exists)
+    tl.store(out + token * width + column, angles, exists)
+
+
+def angles_at(cache: Tensor, positions: Tensor, message: str) -> Any:
+    (limit, width), tokens = cache.shape, positions.size(0)
+    if not tokens or width > WIDEST_ROW:
+        return NotImplemented
+    out, tile = cache.new_empty(tokens, width), Tile.of_whole_rows(width)
+    _angles_at[tile.grid(tokens, width)](
+        *(cache, cache.stride(), positions, positions.stride(0), out),
+        *(tokens, limit, width, faults.slot(message), *tile),
     )
     return out

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from anynpu.device import faults
-from anynpu.ops.core import INDICES, AlsoWritten, Checks, Written, operator
+from anynpu.ops.core import INDICES, AlsoWritten, Checks, Source, Written, kernel, operator
 from anynpu.ops.core.samples import Sample, call, floats, ints
 from anynpu.ops.rotary.api import rotate_pairs
 
@@ -115,11 +115,21 @@ def _check(
 
 def _look_up(caller: str, cache: Tensor, positions: Tensor) -> Tensor:
     """Returns (*positions.shape, cosine or sine, frequency)."""
-    rows, width = cache.shape
-    safe = positions.clamp(0, rows - 1)
     message = caller + ": position {value} is out of range for a cache of {limit}"
-    faults.check(safe != positions, positions, rows, message)
-    return cache.index_select(0, safe.flatten()).view(*positions.shape, 2, width // 2)
+    angles = angles_at(cache, positions.flatten(), message)
+    return angles.view(*positions.shape, 2, cache.size(1) // 2)
+
+
+def empty_angles(cache: Tensor, positions: Tensor, _: str) -> Tensor:
+    return cache.new_empty(positions.size(0), cache.size(1))
+
+
+@kernel(empty_angles, cpu=Source.DEFINITION)
+def angles_at(cache: Tensor, positions: Tensor, message: str) -> Tensor:
+    """The cache's rows. A position that it lacks is a fault."""
+    safe = positions.clamp(0, cache.size(0) - 1)
+    faults.check(safe != positions, positions, cache.size(0), message)
+    return cache.index_select(0, safe)
 
 
 def _rotate(

@@ -79,6 +79,7 @@ class Replay {
   void advance() {
     for (; !stopped_at_ && next_ < schedule_->steps.size(); ++next_) {
       const Step& step = schedule_->steps[next_];
+      if (is_skipping_ && !std::holds_alternative<BranchStep>(step)) continue;
       if (!has_failed_ || is_flag(step)) std::visit([this](auto& each) { take(each); }, step);
     }
     stopped_at_ ? keep_engine_busy() : launch_ready();
@@ -128,14 +129,26 @@ class Replay {
     }
   }
 
-  void take(const std::shared_ptr<Group>& group) {
+  std::shared_ptr<Piece> pass(Group& group) {
     std::unique_lock lock(program_->writes_mutex);
     for (auto& [address, write] : std::exchange(program_->pending_writes, {})) {
       writes_.push_back(std::move(write));
     }
     lock.unlock();
-    passed_.push_back(group->take(writes_));
-    take(std::shared_ptr(passed_.back()));
+    return passed_.emplace_back(group.take(writes_));
+  }
+
+  void take(const std::shared_ptr<Group>& group) { take(pass(*group)); }
+
+  void take(const BranchStep& branch) {
+    if (branch.kind != BranchStep::Kind::kIf) {
+      is_skipping_ = branch.kind == BranchStep::Kind::kElse && !is_skipping_;
+      return;
+    }
+    for (const auto& [group, piece] : branch.assumption->pieces) {
+      is_skipping_ |= pass(*group) != piece;
+    }
+    if (is_skipping_) branch.assumption->has_failed = true;
   }
 
   void take(const WaitStep& wait) {
@@ -229,6 +242,7 @@ class Replay {
   size_t next_ = 0;
   size_t gates_passed_ = 0;
   bool was_interrupted_ = false;
+  bool is_skipping_ = false;
   bool has_failed_ = false;
   bool has_stalled_ = false;
   std::shared_ptr<Gate> stopped_at_;

@@ -66,7 +66,7 @@ struct Write {
 };
 
 // A piece that updates may replace.
-class Group {
+class ANYNPU_API Group {
  public:
   Group(std::shared_ptr<Piece> captured, std::shared_ptr<EnginePool> pool);
 
@@ -102,8 +102,21 @@ struct RecordStep {
 };
 // Runs on the host with the stream current. It may return a gate to hold the stream.
 using HostStep = std::function<std::shared_ptr<Gate>()>;
-using Step =
-    std::variant<std::shared_ptr<Piece>, std::shared_ptr<Group>, WaitStep, RecordStep, HostStep>;
+
+// Some groups, with the pieces that they had when the super kernel took those in.
+struct Assumption {
+  std::vector<std::pair<std::shared_ptr<Group>, std::shared_ptr<Piece>>> pieces;
+  std::atomic<bool> has_failed = false;
+};
+// The steps from `kIf` to `kElse` run if the assumption holds, and otherwise those up to `kEnd`.
+// Branches do not nest, and have no flags in them.
+struct BranchStep {
+  enum class Kind { kIf, kElse, kEnd } kind;
+  std::shared_ptr<Assumption> assumption;
+};
+
+using Step = std::variant<std::shared_ptr<Piece>, std::shared_ptr<Group>, WaitStep, RecordStep,
+                          HostStep, BranchStep>;
 
 // One line of the tape, for people.
 struct TapeEntry {

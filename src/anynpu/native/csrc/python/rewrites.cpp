@@ -109,6 +109,10 @@ void bind_step(py::module_& module) {
                              [](const CapturedStep& self) {
                                return std::holds_alternative<std::shared_ptr<Group>>(self.step);
                              })
+      .def("current_launches",
+           [](const CapturedStep& self) {
+             return std::get<std::shared_ptr<Group>>(self.step)->current()->launches;
+           })
       .def_property_readonly("waits_for",
                              [](const CapturedStep& self) {
                                auto* wait = std::get_if<WaitStep>(&self.step);
@@ -120,12 +124,31 @@ void bind_step(py::module_& module) {
       });
 }
 
+void bind_assumption(py::module_& module) {
+  using Kind = BranchStep::Kind;
+  using Self = std::shared_ptr<Assumption>;
+  py::class_<Assumption, Self>(module, "Assumption")
+      .def(py::init<>())
+      .def("add",
+           [](Assumption& self, const CapturedStep& step) {
+             auto& group = std::get<std::shared_ptr<Group>>(step.step);
+             return self.pieces.emplace_back(group, group->current()).second->launches;
+           })
+      .def("branch",
+           [](Self self) {
+             auto step = [&](Kind kind) { return CapturedStep{BranchStep{kind, self}}; };
+             return py::make_tuple(step(Kind::kIf), step(Kind::kElse), step(Kind::kEnd));
+           })
+      .def_property_readonly("has_failed", [](Self self) { return self->has_failed.load(); });
+}
+
 }  // namespace
 
 void bind_rewrites(py::module_& module) {
   bind_operand(module);
   bind_launch(module);
   bind_step(module);
+  bind_assumption(module);
   module.def("is_number", [](const at::Tensor& tensor) {
     return tensor.unsafeGetTensorImpl()->is_wrapped_number();
   });

@@ -70,7 +70,8 @@ struct Attention {
     if (first >= end) return loaded;
     i64 entry = item.sequence, start = first;
     if constexpr (A::PAGE > 0) {
-      const int block = given.table[entry * A::TABLE_STRIDE_0 + first / A::PAGE * A::TABLE_STRIDE_1];
+      const int block =
+          given.table[entry * A::TABLE_STRIDE_0 + first / A::PAGE * A::TABLE_STRIDE_1];
       entry = checked(block, A::POOL, false, given.bad_block), start = first % A::PAGE;
     }
     const T* keys = static_cast<const T*>(given.key) + entry * A::KEY_STRIDE_0 +
@@ -91,8 +92,10 @@ struct Attention {
         loaded.values[i][step] = load_once(values + own_key(i) * A::VALUE_STRIDE_2 + channel);
       }
       if (A::HAS_BIAS && item.has(lane_row())) {
-        const i64 at = item.offset(lane_row(), A::BIAS_STRIDE_0, A::BIAS_STRIDE_1, A::BIAS_STRIDE_2);
-        loaded.bias[i] = static_cast<const T*>(given.bias)[at + (first + own_key(i)) * A::BIAS_STRIDE_3];
+        const i64 at =
+            item.offset(lane_row(), A::BIAS_STRIDE_0, A::BIAS_STRIDE_1, A::BIAS_STRIDE_2);
+        loaded.bias[i] =
+            static_cast<const T*>(given.bias)[at + (first + own_key(i)) * A::BIAS_STRIDE_3];
       }
     }
     return loaded;
@@ -103,11 +106,13 @@ struct Attention {
   }
   // One channel of two keys.
   INLINE static u32 pair(uint4 first, uint4 second, int channel) {
-    const u32 a[] = {first.x, first.y, first.z, first.w}, b[] = {second.x, second.y, second.z, second.w};
+    const u32 a[] = {first.x, first.y, first.z, first.w},
+              b[] = {second.x, second.y, second.z, second.w};
     return __byte_perm(a[channel / 2], b[channel / 2], channel % 2 ? 0x7632 : 0x5410);
   }
 
-  INLINE static void add(Softmax& own, const uint4 (&query)[KEY_STEPS], const Keys& loaded, int count) {
+  INLINE static void add(Softmax& own, const uint4 (&query)[KEY_STEPS], const Keys& loaded,
+                         int count) {
     float scores[4], top = own.top;
     EACH(half, 2) {
       float sums[4] = {};
@@ -143,8 +148,10 @@ struct Attention {
     EACH(step, KEY_STEPS) {
       const int channel = step * 32 + thread() % 4 * 8;
       if (!item.has(lane_row()) || channel >= A::KEY_SIZE) break;
-      const i64 at = item.offset(lane_row(), A::QUERY_STRIDE_0, A::QUERY_STRIDE_1, A::QUERY_STRIDE_2);
-      query[step] = *reinterpret_cast<const uint4*>(static_cast<const T*>(given.query) + at + channel);
+      const i64 at =
+          item.offset(lane_row(), A::QUERY_STRIDE_0, A::QUERY_STRIDE_1, A::QUERY_STRIDE_2);
+      query[step] =
+          *reinterpret_cast<const uint4*>(static_cast<const T*>(given.query) + at + channel);
     }
     const int length = length_of(given, item.sequence);
     const int share = parts_of(length, 16 * A::SPLITS) * 16;

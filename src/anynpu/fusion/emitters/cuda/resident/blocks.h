@@ -2,7 +2,8 @@
 // memory busy: one fetches weights into the L2 cache, and COPIERS copy them on into a ring in
 // shared memory.
 //
-// The generated code defines BLOCKS, WARPS, COPIERS, SLOTS, CHUNK, SCRATCH, STAGED, WORDS and FAULTS.
+// The generated code defines BLOCKS, WARPS, COPIERS, SLOTS, CHUNK, SCRATCH, STAGED, WORDS and
+// FAULTS.
 
 constexpr int THREADS = WARPS * 32;
 constexpr int TILE = 8;            // a slot of the ring has CHUNK bytes of this many rows
@@ -18,7 +19,7 @@ struct Arguments {
   char* origin;       // null. From it the compiler can tell that an address is in global memory.
   int phases, reads_per_block;
   u32 page_time;  // in ns, for 4,096 bytes, at which the blocks together keep memory just busy
-  int lookahead;       // the reads that may wait in the L2 cache for room in the ring
+  int lookahead;  // the reads that may wait in the L2 cache for room in the ring
   i64* faults[FAULTS];
 };
 

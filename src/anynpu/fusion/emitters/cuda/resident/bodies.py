@@ -83,7 +83,9 @@ class Writer:
 
     def pointers(self) -> list[str]:
         types = (TYPES[each.dtype] for each in self._body.operands)
-        return [f"auto* p{at} = block.global<{name}>(operands[{at}]);" for at, name in enumerate(types)]
+        return [
+            f"auto* p{at} = block.global<{name}>(operands[{at}]);" for at, name in enumerate(types)
+        ]
 
     def loads(self) -> list[str]:
         """Those that need no other thread, so that they are all under way before it waits."""
@@ -99,7 +101,9 @@ class Writer:
             self._spell(position)
         return self._take_lines()
 
-    def store(self, to: str, target: form.Operand, index: Index, condition: int | None) -> list[str]:
+    def store(
+        self, to: str, target: form.Operand, index: Index, condition: int | None
+    ) -> list[str]:
         result, width, name = self._spell(self._body.result), self._body.width, TYPES[target.dtype]
         guards = [] if condition is None else [self._spell(condition)]
         guard = " && ".join(["at[r].is_own", *(each.text for each in guards)])
@@ -146,10 +150,14 @@ class Writer:
                 return _Spelled(_COORDINATES[axis], "u32", axis is Axis.ELEMENT)
             case form.Quotient(index, divisor) | form.Remainder(index, divisor):
                 inner, sign = self._index(index), "/" if isinstance(value, form.Quotient) else "%"
-                return self._define(name, f"({inner.text}) {sign} {divisor}", inner.type, inner.varies)
+                return self._define(
+                    name, f"({inner.text}) {sign} {divisor}", inner.type, inner.varies
+                )
             case form.Checked(operand, limit, wraps, message):
                 given = self._spell(operand)
-                text = f"checked({given.text}, {limit}, {str(wraps).lower()}, {self._fault(message)})"
+                text = (
+                    f"checked({given.text}, {limit}, {str(wraps).lower()}, {self._fault(message)})"
+                )
                 return self._define(name, text, "u64", given.varies)
             case form.Integer(index):
                 inner = self._index(index)
@@ -186,7 +194,9 @@ class Writer:
         if start := self._vector_start(operand, index):
             vector = f"Vector<{stored}, {self._body.width}>"
             text = f"*reinterpret_cast<const {vector}*>(p{position} + {start})"
-            return _Spelled(f"widen({self._define(name, text, vector, False).text}.get(e))", held, True)
+            return _Spelled(
+                f"widen({self._define(name, text, vector, False).text}.get(e))", held, True
+            )
         place = self._index(index)
         loaded = self._define(name, f"p{position}[{place.text}]", stored, place.varies)
         return _Spelled(f"widen({loaded.text})", held, place.varies)
@@ -211,10 +221,15 @@ class Writer:
         is_long = abs(index.constant) + most * sum(factor for _, factor in parts) >= 2**31
         is_long = is_long or any(each.type == "u64" for each, _ in parts)
         suffix = "ull" if is_long else ""
-        texts = [each.text if factor == 1 else f"{each.text} * {factor}{suffix}" for each, factor in parts]
+        texts = [
+            each.text if factor == 1 else f"{each.text} * {factor}{suffix}"
+            for each, factor in parts
+        ]
         if index.constant or not texts:
             texts.append(f"{index.constant % 2**64 if is_long else index.constant}{suffix}")
-        return _Spelled(" + ".join(texts), "u64" if is_long else "u32", any(x.varies for x, _ in parts))
+        return _Spelled(
+            " + ".join(texts), "u64" if is_long else "u32", any(x.varies for x, _ in parts)
+        )
 
 
 def _held_as(dtype: torch.dtype) -> str:

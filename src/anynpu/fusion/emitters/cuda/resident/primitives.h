@@ -30,8 +30,8 @@ INLINE void narrow(float x, bf16& to) {
   asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(to.bits) : "f"(x));
 }
 
-// Of a thread that computes. From `threadIdx.x` the compiler would work out the indices of all stages
-// at the start, and then spill them.
+// Of a thread that computes. From `threadIdx.x` the compiler would work out the indices of all
+// stages at the start, and then spill them.
 INLINE u32 thread() {
   u32 index;
   asm volatile("mov.u32 %0, %%tid.x;" : "=r"(index));
@@ -108,11 +108,11 @@ struct Signal {
   }
   INLINE bool is_over(u32 lap) {
     u32 over;
-    asm volatile(
-        "{ .reg .pred p; mbarrier." WAIT ".parity.shared.b64 p, [%1], %2; selp.u32 %0, 1, 0, p; }"
-        : "=r"(over)
-        : "r"(in_shared(this)), "r"(lap)
-        : "memory");
+    asm volatile("{ .reg .pred p; mbarrier." WAIT
+                 ".parity.shared.b64 p, [%1], %2; selp.u32 %0, 1, 0, p; }"
+                 : "=r"(over)
+                 : "r"(in_shared(this)), "r"(lap)
+                 : "memory");
     return over;
   }
 };
@@ -176,10 +176,10 @@ INLINE void copy(Rows rows, char* to, int pitch, Signal& done) {
   for (u32 at = threadIdx.x % 32 * 16; at < rows.bytes; at += 32 * 16) {
     UNROLL for (int row = 0; row < 8; ++row) {
       if (row >= rows.count) break;
-      asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(
-                       in_shared(to + row * pitch + at)),
-                   "l"(rows.address + u64(row) * rows.stride + at)
-                   : "memory");
+      asm volatile(
+          "cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(in_shared(to + row * pitch + at)),
+          "l"(rows.address + u64(row) * rows.stride + at)
+          : "memory");
     }
   }
   asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(in_shared(&done))
@@ -193,11 +193,12 @@ INLINE void finish_copies() {
 
 // d += a @ b, for 16 rows of a, 8 columns of b, and 32 bytes of each. `a` has the rows lane / 4 in
 // its even words, and 8 further down in its odd ones.
-#define MMA(TYPE, SUM, CONSTRAINT, SHAPE)                                                       \
-  INLINE void mma(TYPE, SUM(&d)[4], uint4 a, u32 b0, u32 b1) {                                  \
-    asm volatile("mma.sync.aligned." SHAPE " {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"      \
+#define MMA(TYPE, SUM, CONSTRAINT, SHAPE)                                                        \
+  INLINE void mma(TYPE, SUM(&d)[4], uint4 a, u32 b0, u32 b1) {                                   \
+    asm volatile(                                                                                \
+        "mma.sync.aligned." SHAPE " {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"       \
         : "+" CONSTRAINT(d[0]), "+" CONSTRAINT(d[1]), "+" CONSTRAINT(d[2]), "+" CONSTRAINT(d[3]) \
-        : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b0), "r"(b1));                            \
+        : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b0), "r"(b1));                             \
   }
 MMA(bf16, float, "f", "m16n8k16.row.col.f32.bf16.bf16.f32")
 MMA(f16, float, "f", "m16n8k16.row.col.f32.f16.f16.f32")

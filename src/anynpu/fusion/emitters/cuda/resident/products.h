@@ -48,7 +48,8 @@ struct Product {
     const char* slot = block.take_slot() + thread() % 32 / 4 * PITCH;
     uint4 weights[STEPS] = {};
     EACH(step, STEPS) {
-      if (exists(chunk, step)) weights[step] = *reinterpret_cast<const uint4*>(slot + own_byte(step));
+      if (exists(chunk, step))
+        weights[step] = *reinterpret_cast<const uint4*>(slot + own_byte(step));
     }
     Sum others[4] = {};  // a second chain, so that each `mma` waits for fewer
     EACH(step, STEPS) {
@@ -78,7 +79,8 @@ struct Product {
     EACH(tile, TILES) EACH(weights, WEIGHTS) EACH(band, BANDS) {
       const int row = own_row() + band * 8, column = tile * TILE + thread() % 4 * 2;
       if (row >= ROWS) break;
-      EACH(i, 2) parts(block)[own_part()][weights][row][column + i] = sums[tile][weights][band * 2 + i];
+      EACH(i, 2)
+      parts(block)[own_part()][weights][row][column + i] = sums[tile][weights][band * 2 + i];
     }
     block.sync();
   }

@@ -76,7 +76,10 @@ class _Source:
                 *(PRIMITIVES.with_name(each).read_text() for each in _HEADERS),
                 *(self._function(at, stage) for at, stage in enumerate(node.stages)),
                 _KERNEL.format(
-                    threads=geometry.ALL_THREADS, shared_memory=layout.shared_memory, name=NAME, cases="\n        ".join(cases)
+                    threads=geometry.ALL_THREADS,
+                    shared_memory=layout.shared_memory,
+                    name=NAME,
+                    cases="\n        ".join(cases),
                 ),
             ]
         )
@@ -119,7 +122,9 @@ class _Source:
             form.Coordinate(Axis.VECTOR): body.width,
             form.Coordinate(Axis.ELEMENT): 1,
         }
-        terms = [(at, factors[x]) for at, x in enumerate(body.values) if isinstance(x, form.Coordinate)]
+        terms = [
+            (at, factors[x]) for at, x in enumerate(body.values) if isinstance(x, form.Coordinate)
+        ]
         return [
             *before,
             f"auto* staged = reinterpret_cast<{TYPES[stage.dtype]}*>(block.shared.scratch);",
@@ -136,7 +141,14 @@ class _Source:
         turns = math.ceil(body.rows * tiles * TILE / THREADS)
         sums = "int" if stage.dtype == torch.int8 else "float"
         writer = Writer(body, turns, self._fault, sums)
-        shape = TYPES[stage.dtype], sums, body.rows, stage.depth * size, len(stage.weight_strides), tiles
+        shape = (
+            TYPES[stage.dtype],
+            sums,
+            body.rows,
+            stage.depth * size,
+            len(stage.weight_strides),
+            tiles,
+        )
         if stage.row_stride is None:
             rows = f"block.shared.scratch, {geometry.staged_pitch(stage.depth * size)}"
         else:
@@ -151,7 +163,9 @@ class _Source:
             f"using Own = Product<{', '.join(map(str, shape))}>;",
             *writer.pointers(),
             f"const u32 end = min((rank + 1) * {share}, {body.columns}u);",
-            *_block(f"for (u32 first = rank * {share}; first < end; first += Own::COLUMNS)", each_pass),
+            *_block(
+                f"for (u32 first = rank * {share}; first < end; first += Own::COLUMNS)", each_pass
+            ),
         ]
 
     def _attention(self, number: int, stage: form.Attention) -> list[str]:
@@ -162,7 +176,10 @@ class _Source:
         fields |= {"logarithms": "float"} if stage.splits > 1 else {}
         return [
             "AttentionOperands given{};",
-            *(f"given.{name} = block.global<{fields[name]}>(operands[{at}]);" for at, name in enumerate(fields)),
+            *(
+                f"given.{name} = block.global<{fields[name]}>(operands[{at}]);"
+                for at, name in enumerate(fields)
+            ),
             *([f"given.lengths = lengths_of_Shape{number};"] if stage.lengths else []),
             f"given.bad_block = {self._fault(BAD_BLOCK)};",
             f"given.bad_length = {self._fault(BAD_LENGTH)};",

@@ -36,7 +36,11 @@ def reads(layout: Geometry, address: Address) -> np.ndarray:
     for phase in layout.node.phases:
         for step, first in _with_first_blocks(layout, phase):
             for place in step.operands:
-                if place.tensor is not None and place.size <= _LARGEST_PREFETCH and place not in prefetched:
+                if (
+                    place.tensor is not None
+                    and place.size <= _LARGEST_PREFETCH
+                    and place not in prefetched
+                ):
                     prefetched.add(place)
                     own = _prefetches(address(place), place.size, layout.blocks)
                     parts.append(np.roll(own, len(prefetched), 0))
@@ -68,7 +72,13 @@ def _slots(layout: Geometry, product: form.Product) -> tuple[np.ndarray, np.ndar
     """By rank, in the order of `Product::multiply`. Addresses count from the weights given too."""
     share, tiles, size = layout.share(product), layout.tiles(product), product.dtype.itemsize
     depth, strides = product.depth * size, np.array(product.weight_strides) * size
-    shape = layout.blocks, math.ceil(share / (tiles * TILE)), math.ceil(depth / layout.chunk), tiles, len(strides)
+    shape = (
+        layout.blocks,
+        math.ceil(share / (tiles * TILE)),
+        math.ceil(depth / layout.chunk),
+        tiles,
+        len(strides),
+    )
     rank, each_pass, chunk, tile, weights = np.indices(shape, sparse=True)
     row = rank * share + (each_pass * tiles + tile) * TILE
     end = np.minimum((rank + 1) * share, product.epilogue.columns)

@@ -1,0 +1,197 @@
+"""Each kind of stage against float64, and what ends a kernel."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import torch_npu
+from anynpu.fusion.emitters import contract
+from anynpu.fusion.resident import attention, form, products
+from torch_npu import npu
+
+from ..fused import capture, optimize, outline, randn, super_kernels
+from .common import error
+
+HALF = torch.float16
+
+
+def replayed(function, *inputs):
+    function(*inputs)
+    graph, results = capture(function, *inputs)
+    optimize(graph)
+    graph.replay()
+    return graph, results
+
+
+def weights(rows, columns):
+    return randn(rows, columns, dtype=HALF) / columns**0.5
+
+
+def stages(nodes, kind):
+    return [each for node in nodes for each in node.stages if isinstance(each, kind)]
+
+
+@pytest.mark.parametrize(
+    ("rows", "depth", "columns"), [(2, 1096, 421), (13, 2056, 19), (32, 520, 75)]
+)
+def test_a_product_of_ragged_sizes(rows, depth, columns, built):
+    x, w = randn(rows, depth + 8, dtype=HALF)[:, 8:], weights(columns, depth + 16)[:, :depth]
+    _, y = replayed(F.linear, x, w)
+    assert stages(built, form.Product)
+    assert error(y, x.double() @ w.double().T) < 5e-4
+
+
+@pytest.mark.parametrize("dtype", [HALF, torch.int8])
+def test_a_deep_product_is_summed_from_parts(dtype, built, monkeypatch):
+    monkeypatch.setattr(products, "_LARGEST_ROWS", 1024)
+    x, w, scale = (
+        randn(20, 128, dtype=HALF) * 30,
+        randn(24, 128, dtype=HALF) * 9,
+        2.0 ** -torch.randint(8, 12, (24,)).npu(),
+    )
+    x, w = x.clamp(-99, 99).to(dtype), w.clamp(-99, 99).to(dtype)
+    if dtype == HALF:
+        _, y = replayed(lambda: F.linear(x, w) * scale)
+    else:
+        _, y = replayed(lambda: torch_npu.npu_quant_matmul(x, w.T, scale, output_dtype=HALF))
+    assert [each.depth for each in stages(built, form.Product)] == [32]
+    assert error(y, x.double() @ w.double().T * scale) < 5e-4
+
+
+def after_a_product(function):
+    """Only a stretch with products is worth a kernel."""
+    x, w = randn(2, 16, dtype=HALF), weights(8, 16)
+    return lambda *inputs: (F.linear(x, w), function(*inputs))[1]
+
+
+@pytest.mark.parametrize(
+    ("batch", "heads", "key_heads", "queries", "keys", "size"),
+    [(1, 3, 1, 1, 301, 64), (3, 12, 2, 2, 37, 80), (1, 2, 2, 1, 150, 128)],
+)
+def test_dense_attention(batch, heads, key_heads, queries, keys, size, built, monkeypatch):
+    monkeypatch.setattr(attention, "_SPLIT_BYTES", 2**14)
+    query = randn(batch, queries, heads, size, dtype=HALF).transpose(1, 2)
+    cache = randn(2, batch, key_heads, keys, size, dtype=HALF)
+    bias = randn(batch, 1, queries, 304, dtype=HALF)[..., :keys]
+    bias[..., : keys // 2 + 10] = -torch.inf  # all of some splits
+
+    def attend(query, cache, bias):
+        repeated = (each[:, :, None].expand(-1, -1, heads // key_heads, -1, -1) for each in cache)
+        return F.scaled_dot_product_attention(query, *(x.flatten(1, 2) for x in repeated), bias)
+
+    _, out = replayed(after_a_product(attend), query, cache, bias)
+    (stage,) = stages(built, form.Attention)
+    assert stage.key_heads == key_heads
+    assert error(out, attend(*(each.cpu().double() for each in (query, cache, bias))).npu()) < 1e-3
+
+
+def test_paged_attention_reads_only_its_keys_and_reports_what_is_out_of_range(built):
+    query, pools = randn(2, 4, 64, dtype=HALF), randn(2, 8, 48, 1, 64, dtype=HALF)
+    table, lengths = (
+        torch.tensor([[5, 2, 7], [1, 0, 3]]).int().npu(),
+        torch.tensor([61, 0]).int().npu(),
+    )
+    pools[:, 2, 13:] = pools[:, 7] = pools[:, 1] = torch.nan
+
+    def attend():
+        out = torch.empty_like(query)
+        torch_npu._npu_paged_attention(query, *pools, 1, 4, 0.2, table, lengths, out)
+        return out
+
+    graph, out = replayed(after_a_product(attend))
+    key, value = pools[:, [5, 2]].flatten(1, 3)[:, :61].double()
+    assert stages(built, form.Attention)
+    assert error(out[0], (query[0].double() @ key.T * 0.2).softmax(1) @ value) < 1e-3
+    assert not out[1].any()
+    for tensor, bad, message in ((table, 8, "8 blocks, but holds 8"), (lengths, 145, "has 145")):
+        good = tensor.clone()
+        tensor.fill_(bad)
+        with pytest.raises(RuntimeError, match=message):
+            graph.replay()
+            npu.synchronize()
+        tensor.copy_(good)
+
+
+def test_a_bad_index_is_an_error_and_writes_nothing(built):
+    cache, row, index = randn(4, 8, dtype=HALF), randn(1, 8, dtype=HALF), torch.tensor([1]).npu()
+    graph, _ = replayed(after_a_product(lambda: cache.index_copy_(0, index, row)))
+    before = cache.clone()
+    for bad in (4, -1):
+        index.fill_(bad)
+        with pytest.raises(
+            RuntimeError, match=f"index_copy: index {bad} is out of range for a size of 4"
+        ):
+            graph.replay()
+            npu.synchronize()
+    assert built and torch.equal(cache, before)
+
+
+def test_extreme_values_and_integers_are_as_in_eager_code(built):
+    x = torch.tensor(
+        [0.0, -0.0, torch.inf, -torch.inf, torch.nan, 2.5, -3.5, 6e4], dtype=HALF
+    ).npu()
+    whole = torch.tensor([0, 1, -1, 127, -128, 100, 7, -9], dtype=torch.int8).npu()
+
+    def compute():
+        floats = x.relu(), x.round(), -x, x * -0.0, x.clamp(-1, 2), x.maximum(x.flip(0)), x * 2
+        integers = whole * 3, 5 - whole, whole.abs(), whole.to(torch.uint8), whole.long() * 2**40
+        return *integers, x > 2.5001, x != x, ~(x <= 0), x.bool(), whole + x, *floats
+
+    graph, results = replayed(after_a_product(compute))
+    assert outline(graph).startswith("[mm") and built
+    torch.testing.assert_close(results, compute(), rtol=0, atol=0, equal_nan=True)
+    assert torch.equal(results[-4][:2].signbit(), compute()[-4][:2].signbit())
+
+
+def test_weights_that_the_graph_writes_end_the_kernel(built):
+    x, w = randn(2, 16, dtype=HALF), weights(16, 16)
+
+    def twice():
+        y = F.linear(x, w)
+        w.neg_()
+        return F.linear(y, w)
+
+    graph, y = replayed(twice)
+    assert (
+        "it writes weights that the kernel reads ahead" in super_kernels(graph)[0]["Ended Because"]
+    )
+    assert error(y, -x.double() @ w.double().T @ w.double().T) < 1e-3
+
+
+def test_a_kernel_that_cannot_be_built_leaves_its_members_to_the_others(monkeypatch):
+    build = contract.emitter().build
+
+    def refuse(node, *how):
+        if isinstance(node, form.Resident):
+            raise MemoryError("no room")
+        return build(node, *how)
+
+    monkeypatch.setattr(contract.emitter(), "build", refuse)
+    x, w = randn(16, 16, dtype=HALF), weights(16, 16)
+    graph, y = capture(lambda: F.linear(x, w).sin().cos())
+    with pytest.warns(UserWarning, match="1 of its kernels.*no room"):
+        graph.super_kernel_optimize()
+    graph.replay()
+    assert outline(graph) == "mm [sin cos]"
+    assert error(y, F.linear(x, w).sin().cos()) < 1e-3
+
+
+@pytest.mark.only_on("cuda", reason="only there do two kernels compete for the processors")
+def test_two_kernels_on_two_streams_both_finish():
+    x, w = randn(4, 512, dtype=HALF), weights(512, 512)
+
+    def chain(x):
+        for _ in range(20):
+            x = F.linear(x, w).tanh()
+        return x
+
+    graphs, results = zip(*(replayed(chain, x) for _ in range(2)), strict=True)
+    first = results[0].clone()
+    streams = npu.Stream(), npu.Stream()
+    npu.synchronize()
+    for _ in range(200):
+        for graph, stream in zip(graphs, streams, strict=True):
+            with npu.stream(stream):
+                graph.replay()
+    npu.synchronize()
+    assert all(torch.equal(each, first) for each in results)
