@@ -21,8 +21,10 @@ extern "C" void launch(const char* packed, bool backwards) {
   emulator::launch(BLOCKS, THREADS + 32 * (1 + COPIERS), backwards, [] { resident(arguments); });
 }
 """
-_FLAGS = "-xc++ -std=c++20 -Og -w -shared -fPIC -fvisibility-inlines-hidden -fno-gnu-unique -fno-strict-aliasing -fwrapv"
-_CHECKS = "-fsanitize=alignment,bounds -fsanitize-undefined-trap-on-error"
+_FLAGS = """
+    -xc++ -std=c++20 -Og -w -shared -fPIC -fno-gnu-unique -fno-strict-aliasing -fwrapv
+    -fsanitize=alignment,bounds -fsanitize-undefined-trap-on-error
+"""
 
 
 def launcher(node, blocks):
@@ -45,14 +47,7 @@ def launcher(node, blocks):
 def _compile(text):
     with tempfile.TemporaryDirectory() as folder:
         library = Path(folder, "kernel.so")
-        command = [
-            os.environ.get("CXX", "c++"),
-            *_FLAGS.split(),
-            *_CHECKS.split(),
-            "-",
-            "-o",
-            library,
-        ]
+        command = [os.environ.get("CXX", "c++"), *_FLAGS.split(), "-", "-o", library]
         done = subprocess.run(command, input=text, capture_output=True, text=True)
         assert not done.returncode, done.stderr
         return library.read_bytes()

@@ -59,6 +59,10 @@ def _gated(x: Term, gate: Term) -> Term:
     return x * apply(Op.SIGMOID, gate)
 
 
+def swiglu(gate: Term, up: Term) -> Term:
+    return _gated(gate, gate) * up
+
+
 def _gelu(x: Term, approximate: str) -> Term:
     if approximate == "tanh":
         return _gated(x, math.sqrt(8 / math.pi) * x * (1 + 0.044715 * x * x))
@@ -102,7 +106,7 @@ POINTWISE: _Formulas = {
 BY_ROWS: _Formulas = {
     "_fused_rms_norm": lambda n, x, _, weight, eps: _normalized(x, n, eps, weight),
     "anynpu::rms_norm": lambda n, x, gamma, shift, eps: _normalized(x, n, eps, gamma + shift),
-    "anynpu::swiglu": lambda n, gate, up: _gated(gate, gate) * up,
+    "anynpu::swiglu": lambda n, gate, up: swiglu(gate, up),
     "mean": lambda n, x, *_: _mean(x, n),
     "native_layer_norm": lambda n, x, _, weight, bias, eps: _normalized(
         x - _mean(x, n), n, eps, weight, bias

@@ -118,7 +118,8 @@ def _stage(query: View, key: View, value: View, out: View, scale: float) -> form
     )
     require(not any(map(out.overlaps, (query, key, value))), "it overwrites what it reads")
     sizes = sequences, heads, queries, key.sizes[1], size, value.sizes[3], key.sizes[2]
-    return form.Attention(query.dtype, *sizes, scale, *strides)
+    of_query, of_key, of_value, of_out = strides
+    return form.Attention(query.dtype, *sizes, scale, of_query, of_key, of_value, of_out)
 
 
 def _nodes(

@@ -97,7 +97,8 @@ class Operand(NamedTuple):
     is_aligned: bool
 
 
-class Store(NamedTuple):
+@dataclass(frozen=True)
+class Store:
     operand: int
     index: Index
     condition: int | None = None

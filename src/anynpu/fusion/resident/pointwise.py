@@ -131,7 +131,9 @@ def _common_dtype(operands: list[Any]) -> torch.dtype:
         all(isinstance(each, View | int | float) for each in operands),
         "it has a tensor on the host, or a complex number",
     )
-    kinds = [(x.dtype, bool(x.sizes)) if isinstance(x, View) else type(x) for x in operands]
+    kinds: list[Any] = [
+        (x.dtype, bool(x.sizes)) if isinstance(x, View) else type(x) for x in operands
+    ]
     dtype = _promoted(tuple(kinds))
     is_default = dtype in FLOATS and not any(
         x.dtype in FLOATS for x in operands if isinstance(x, View)
@@ -170,7 +172,7 @@ def arange(launch: Launch) -> Iterator[Definition]:
 def swiglu(launch: Launch) -> Iterator[Definition]:
     (whole,), (out,) = launch.reads, launch.writes
     halves = map(Term, whole.halves(launch.arguments["axis"] % len(whole.sizes)))
-    yield by_formula(out, formulas.BY_ROWS[launch.kind](0, *halves))
+    yield by_formula(out, formulas.swiglu(*halves))
 
 
 def reduction(launch: Launch) -> Iterator[Definition]:
@@ -187,7 +189,9 @@ def reduction(launch: Launch) -> Iterator[Definition]:
         yield by_formula(total, Term(x) + _term(residual, x.sizes))
         kind, given = "anynpu::rms_norm", [total, gamma, 0.0, epsilon]
     terms = [_term(each, x.sizes) if isinstance(each, View) else each for each in given]
-    yield by_rows(out, formulas.BY_ROWS[kind](columns, *terms), x.sizes, columns)
+    term = formulas.BY_ROWS[kind](columns, *terms)
+    assert term
+    yield by_rows(out, term, x.sizes, columns)
 
 
 def quantize_rows(launch: Launch) -> Iterator[Definition]:

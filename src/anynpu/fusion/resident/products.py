@@ -75,8 +75,8 @@ def _product(
     length, dtype = depth // _PARTS, torch.float32 if x.dtype in FLOATS else torch.int32
     parts = [scratch(dtype, out.sizes) for _ in range(_PARTS)]
     for first, part in zip(range(0, depth, length), parts, strict=True):
-        matrices = (each.narrow(1, first, length) for each in (x, weights))
-        yield replace(_projection(part, *matrices, Term(Accumulator())), is_stored=True)
+        own_x, own_weights = (each.narrow(1, first, length) for each in (x, weights))
+        yield replace(_projection(part, own_x, own_weights, Term(Accumulator())), is_stored=True)
     yield by_formula(out, finish(functools.reduce(Term.__add__, map(Term, parts))))
 
 

@@ -35,7 +35,7 @@ class Flow:
         self.stored: set[Node] = set()
         self._writers: defaultdict[Hashable, list[tuple[View, Node]]] = defaultdict(list)
         self._sources: dict[tuple[Node, View], Definition] = {}
-        # Of a node that is stored for a later reader: the one that computes it too, and need not wait.
+        # Of a node that is stored for a later reader: the one that computes it too, with no wait.
         self._first_readers: dict[Node | None, Node] = {}
         self._readers: dict[Node, list[Node]] = {node: [] for node in nodes}
         for node in nodes:

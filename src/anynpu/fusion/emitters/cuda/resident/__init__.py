@@ -67,10 +67,11 @@ def arguments(
     """Also the tensors that they point to, besides those given."""
     node = layout.node
     workspace = tensors[0].new_empty(node.workspace, dtype=torch.uint8)
-    starts = {None: workspace.data_ptr(), **dict(enumerate(map(Tensor.data_ptr, tensors)))}
 
     def address(place: form.Place) -> int:
-        return starts[place.tensor] + place.offset
+        return (
+            workspace if place.tensor is None else tensors[place.tensor]
+        ).data_ptr() + place.offset
 
     reads = tables.reads(layout, address)
     made = tables.records(layout, address), reads, np.zeros(16, np.uint64)

@@ -72,7 +72,7 @@ class _Spelled:
 
 
 class Writer:
-    """`fault` spells the slot for a message. `sum_type` is that of a product's sums."""
+    """`fault` spells the slot for a message. A product's sums are held as `sum_type`."""
 
     def __init__(
         self, body: form.Body, turns: int, fault: Callable[[str], str], sum_type: str = "float"
@@ -90,14 +90,14 @@ class Writer:
     def loads(self) -> list[str]:
         """Those that need no other thread, so that they are all under way before it waits."""
         waits: set[int] = set()
-        direct, indirect = [], []
+        ready = []
         for position, value in enumerate(self._body.values):
             is_reduced = isinstance(value, Apply) and value.op in _REDUCTIONS
             if is_reduced or isinstance(value, form.Sum) or waits.intersection(_inputs(value)):
                 waits.add(position)
             elif isinstance(value, form.Load):
-                (indirect if self._follows_data(position) else direct).append(position)
-        for position in direct + indirect:
+                ready.append(position)
+        for position in sorted(ready, key=self._follows_data):
             self._spell(position)
         return self._take_lines()
 
@@ -174,13 +174,14 @@ class Writer:
                 return self._define(name, text, _held_as(dtype), given.varies)
             case form.Sum(weights):
                 text = f"Own::sum(block, {weights}, at[r], first)"
-                return self._define(name, text, _held_as_name(self._sum_type), False)
+                return self._define(name, text, self._sum_type, False)
         operands = list(map(self._spell, value.operands))
         if value.op in _REDUCTIONS:
             start, step, across = _REDUCTIONS[value.op]
+            combined = step.format(name, operands[0].text)
             self._lines += [
                 f"float {name} = {start};",
-                f"{self._loops(True)} if (at[r].is_own) {name} = {step.format(name, operands[0].text)};",
+                f"{self._loops(True)} if (at[r].is_own) {name} = {combined};",
                 f"{name} = Own::{across}(block, {name});",
             ]
             return _Spelled(name, "float")
@@ -234,10 +235,6 @@ class Writer:
 
 def _held_as(dtype: torch.dtype) -> str:
     return "float" if dtype.is_floating_point else "bool" if dtype == torch.bool else "i64"
-
-
-def _held_as_name(sum_type: str) -> str:
-    return "i64" if sum_type == "int" else sum_type
 
 
 def _inputs(value: form.Value) -> list[int]:

@@ -140,7 +140,7 @@ class _Source:
         share, tiles = self._layout.share(stage), self._layout.tiles(stage)
         turns = math.ceil(body.rows * tiles * TILE / THREADS)
         sums = "int" if stage.dtype == torch.int8 else "float"
-        writer = Writer(body, turns, self._fault, sums)
+        writer = Writer(body, turns, self._fault, "i64" if sums == "int" else sums)
         shape = (
             TYPES[stage.dtype],
             sums,
@@ -201,7 +201,8 @@ def _shape(name: str, stage: form.Attention) -> str:
         _constants("static constexpr i64", strides),
         f"INLINE static float scale() {{ return {spell_float(stage.scale)}; }}",
     ]
-    lengths = f"__device__ const int lengths_of_{name}[] = {{{', '.join(map(str, stage.lengths or ()))}}};\n"
+    counts = ", ".join(map(str, stage.lengths or ()))
+    lengths = f"__device__ const int lengths_of_{name}[] = {{{counts}}};\n"
     return "\n".join(_block(f"struct {name}", fields)) + ";\n" + (lengths if stage.lengths else "")
 
 
