@@ -31,6 +31,7 @@ nav:
       - Graphs and compilers:
           - graphs.md
           - super-kernel.md
+          - resident-kernel.md
           - compile.md
           - shape-groups.md
           - torchair.md

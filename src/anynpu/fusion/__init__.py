@@ -4,6 +4,7 @@ optimizer.py   the whole of it, step by step
 tape.py, work.py, views.py   what a graph does, and to which memory
 form.py   the typed form of what is fused
 passes/   from the tape to that form
+resident/, groups.py   the same for a resident kernel, and the task groups that join one
 emitters/   from that form to an engine's kernels
 rewrite.py   the graph's new schedule
 """

@@ -76,6 +76,7 @@ class _Optimizer:
         self.assumptions: list[core.Assumption] = []
         self.failed: set[Launch] = set()
         self._tape, self._options = tape, chosen
+        self._not_resident: dict[int, str] = {}
         self._failures: dict[str, tuple[Fused, str]] = {}
 
     def pieces(self, joins_groups: bool) -> Iterator[Piece]:
@@ -140,7 +141,7 @@ class _Optimizer:
             )
 
     def report(self, pieces: list[Piece]) -> trace.FusionReport:
-        report = trace.FusionReport()
+        report = trace.FusionReport(not_resident=self._not_resident)
         for unit in (unit for piece in pieces if not piece.is_fallback for unit in piece.units):
             if isinstance(unit, Fused):
                 entries = [member.position for member in unit.members]
@@ -160,7 +161,9 @@ class _Optimizer:
         if not blocks or self._options.keeps_members_apart:
             return {}
         finder = Finder(self._tape, self._options, blocks, self._why_unscoped)
-        return finder.kernels(launches, _describe(step))
+        kernels = finder.kernels(launches, _describe(step))
+        self._not_resident |= finder.refused
+        return kernels
 
     def _buildable(self, kernels: dict[Launch, Fused]) -> dict[Launch, Fused]:
         """The members of the others are planned as if there were no resident kernels."""

@@ -37,6 +37,7 @@ class SuperKernel:
 class FusionReport:
     kernels: list[SuperKernel] = field(default_factory=list)
     left_alone: dict[int, str] = field(default_factory=dict)  # why, by entry
+    not_resident: dict[int, str] = field(default_factory=dict)  # the same
 
 
 def dump(
@@ -76,12 +77,18 @@ def _events(
                 "Ended Because": kernel.ending,
                 **({"Code": os.fspath(kernel.code)} if kernel.code else {}),
             }
-            yield event
+            yield _with_reason(event, kernel.members, report)
         if task in report.left_alone or task not in fused:
             event = _event(entry, task, model)
             if task in report.left_alone:
                 event["args"]["Not Fused Because"] = report.left_alone[task]
-            yield event
+            yield _with_reason(event, [task], report)
+
+
+def _with_reason(event: dict[str, Any], entries: list[int], report: FusionReport) -> dict[str, Any]:
+    if reason := next(filter(None, map(report.not_resident.get, entries)), None):
+        event["args"]["Not Resident Because"] = reason
+    return event
 
 
 def _event(entry: "core.TapeEntry", task: int, model: int) -> dict[str, Any]:

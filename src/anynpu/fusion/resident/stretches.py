@@ -65,6 +65,7 @@ class Finder:
     ) -> None:
         self._tape, self._options, self._processors = tape, options, processors
         self._why_unscoped = why_unscoped
+        self.refused: dict[int, str] = {}  # why, by position on the tape
 
     def kernels(self, launches: list[Launch], ending: str) -> dict[Launch, Fused]:
         """Each, by the launch whose place it takes. `ending` says what comes after `launches`."""
@@ -81,6 +82,8 @@ class Finder:
         stretch = _Stretch()
         for launch, nodes in lowered.items():
             reason = nodes if isinstance(nodes, str) else None
+            if reason:
+                self.refused[launch.position] = reason
             if stretch.first and not isinstance(nodes, str):
                 reason = runs.why_apart(stretch.first, launch, self._options)
                 reason = reason or stretch.why_not(nodes)
