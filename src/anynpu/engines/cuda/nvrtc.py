@@ -2,13 +2,27 @@
 
 import ctypes
 import functools
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from anynpu.engines import cache
+
+# The instructions that our kernels use, and the types of their values. Tests emulate the first.
+PRIMITIVES, _VALUES = (Path(__file__).with_name(each) for each in ("primitives.h", "values.h"))
+TYPES = {
+    torch.float32: "float",
+    torch.bfloat16: "bf16",
+    torch.float16: "f16",
+    torch.int64: "i64",
+    torch.int32: "int",
+    torch.int16: "short",
+    torch.int8: "i8",
+    torch.uint8: "u8",
+    torch.bool: "bool",
+}
 
 
 @functools.cache
@@ -20,6 +34,20 @@ def version() -> tuple[int, ...] | None:
         return tuple(nvrtc.nvrtcVersion()[1:])
     except (ImportError, RuntimeError):
         return None
+
+
+def joined(constants: Mapping[str, int | str], files: Iterable[Path], primitives: Path) -> str:
+    """One source that stands alone. `constants` are integers, WARPS among them, and types."""
+    given = constants.items()
+    numbers = "".join(f"constexpr int {name} = {x};\n" for name, x in given if isinstance(x, int))
+    types = "".join(f"using {name} = {x};\n" for name, x in given if isinstance(x, str))
+    return "\n".join(
+        [numbers, primitives.read_text(), types, *map(Path.read_text, (_VALUES, *files))]
+    )
+
+
+def stored(source: str) -> Path:
+    return cache.stored(source, ".cu", lambda: source)
 
 
 def build(source: Path, architecture: str, constants: Mapping[str, object]) -> tuple[bytes, str]:
@@ -69,6 +97,7 @@ class Kernel:
         _checked(driver.cuFuncSetAttribute(self._function, limit, shared_bytes))
         self._shared_bytes, self._launch = shared_bytes, driver.cuLaunchKernel
         self._launch_together = driver.cuLaunchCooperativeKernel
+        self._launch_as = driver.cuLaunchKernelEx
         self._gpu = torch.cuda.current_device()
 
     def launch(self, blocks: int, threads: int, arguments: bytes, together: bool = False) -> None:
@@ -79,6 +108,28 @@ class Kernel:
         shape = blocks, 1, 1, threads, 1, 1, self._shared_bytes
         given = self._function, *shape, stream, ctypes.addressof(pointer)
         _checked(self._launch_together(*given) if together else self._launch(*given, 0))
+
+    def launch_early(self, blocks: int, threads: int, arguments: bytes) -> None:
+        """With PDL, so the kernel itself must wait for the one before it."""
+        _bind_context()
+        pointer = ctypes.c_char_p(arguments)
+        stream = torch._C._cuda_getCurrentRawStream(self._gpu)
+        config = _early_launch(blocks, threads, self._shared_bytes, stream)
+        _checked(self._launch_as(config, self._function, ctypes.addressof(pointer), 0))
+
+
+@functools.lru_cache(256)
+def _early_launch(blocks: int, threads: int, shared_bytes: int, stream: int) -> Any:
+    from cuda.bindings import driver
+
+    attribute, config = driver.CUlaunchAttribute(), driver.CUlaunchConfig()
+    attribute.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+    attribute.value.programmaticStreamSerializationAllowed = 1
+    config.gridDimX, config.gridDimY, config.gridDimZ = blocks, 1, 1
+    config.blockDimX, config.blockDimY, config.blockDimZ = threads, 1, 1
+    config.sharedMemBytes, config.hStream = shared_bytes, stream
+    config.attrs, config.numAttrs = [attribute], 1
+    return config
 
 
 def tensor_map(

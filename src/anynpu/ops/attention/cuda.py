@@ -16,7 +16,7 @@ from torch.nn.attention import SDPBackend
 
 from anynpu.engines.cuda import constants, gpu
 from anynpu.native import core
-from anynpu.ops.attention import hopper, items, reference, triton
+from anynpu.ops.attention import decode, hopper, items, reference, triton
 from anynpu.ops.attention.description import Attention, Backward, Gradients
 from anynpu.ops.attention.launch import submit_as_task
 from anynpu.ops.attention.spans import Span, spans_of, suits_pytorch
@@ -24,7 +24,7 @@ from anynpu.ops.attention.triton import backward as triton_backward
 from anynpu.ops.attention.triton.merge import merge_parts  # noqa: F401
 
 # Each `launch` in turn is offered the work, until one takes it.
-_KERNELS = (hopper, triton)
+_KERNELS = (hopper, decode, triton)
 # The others have too little shared memory for flash attention's backward pass on heads above 192.
 _TAKE_LARGEST_HEADS = ((8, 0), (9, 0))
 

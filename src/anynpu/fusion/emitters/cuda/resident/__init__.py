@@ -15,7 +15,6 @@ import torch
 from torch import Tensor
 
 from anynpu.device import faults
-from anynpu.engines import cache
 from anynpu.engines.cuda import constants, gpu, nvrtc
 from anynpu.fusion.emitters.cuda.resident import source, tables
 from anynpu.fusion.emitters.cuda.resident.geometry import ALL_THREADS, TILE, Geometry
@@ -44,8 +43,7 @@ def build(node: form.Resident, device: torch.device) -> tuple[Callable[[list[Ten
     """A function of the engine's tensors, and its code."""
     own = gpu.of(device)
     layout = Geometry(node, own.processors, min(own.shared_memory, _SHARED_BYTES))
-    text = source.write(layout)
-    code = cache.stored(text, ".cu", lambda: text)
+    code = nvrtc.stored(source.write(layout))
     kernel = nvrtc.Kernel(code, source.NAME, f"sm_{own.arch}", {}, layout.shared_memory)
     pace = _pace(layout, device)
 

@@ -8,7 +8,6 @@
 constexpr int THREADS = WARPS * 32;
 constexpr int TILE = 8;            // a slot of the ring has CHUNK bytes of this many rows
 constexpr int PITCH = CHUNK + 64;  // so that two rows meet in no bank
-constexpr u32 ALL_LANES = ~0u;
 constexpr u32 PATIENCE = 1 << 25;  // tries, after which a wait is an error and not a hang
 
 struct Arguments {
@@ -74,6 +73,12 @@ struct Block {
     if (thread() == 0) count(shared.taken);
     ring.advance();
   }
+};
+
+// One of a thread's vectors. A thread with none to take repeats another's, and stores nothing.
+struct Spot {
+  u32 row, vector;
+  bool is_own;
 };
 
 // SIZE neighbouring threads take a row. A *unit* is as many rows as a block takes at once.

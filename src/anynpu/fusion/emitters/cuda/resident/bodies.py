@@ -7,21 +7,11 @@ from dataclasses import dataclass
 
 import torch
 
+from anynpu.engines.cuda.nvrtc import TYPES
 from anynpu.fusion.form import Apply, Literal, Op
 from anynpu.fusion.resident import form
 from anynpu.fusion.resident.form import Axis, Index
 
-TYPES = {
-    torch.float32: "float",
-    torch.bfloat16: "bf16",
-    torch.float16: "f16",
-    torch.int64: "i64",
-    torch.int32: "int",
-    torch.int16: "short",
-    torch.int8: "i8",
-    torch.uint8: "u8",
-    torch.bool: "bool",
-}
 _SPELLINGS = {
     Op.ADD: "{} + {}",
     Op.SUB: "{} - {}",

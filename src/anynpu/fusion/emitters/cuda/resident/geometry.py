@@ -98,8 +98,7 @@ class Geometry:
     def _scratch_for(self, stage: form.Stage) -> int:
         """The kernel checks these when it is compiled."""
         if isinstance(stage, form.Attention):
-            floats = math.ceil(stage.value_size / 64) * 64 + 6
-            return 4 * WARPS * min(stage.group, 8) * floats
+            return 4 * WARPS * min(stage.group, 8) * (stage.value_size + 6)
         if isinstance(stage, form.Product):
             rows, pitch = stage.epilogue.rows, self.tiles(stage) * TILE | 8
             parts = WARPS // 2 if rows > 16 else WARPS

@@ -6,16 +6,21 @@ from pathlib import Path
 
 import torch
 
+from anynpu.engines.cuda import nvrtc
+from anynpu.engines.cuda.nvrtc import TYPES
 from anynpu.fusion.emitters.cuda.resident import geometry
-from anynpu.fusion.emitters.cuda.resident.bodies import TYPES, Writer, spell_float
+from anynpu.fusion.emitters.cuda.resident.bodies import Writer, spell_float
 from anynpu.fusion.emitters.cuda.resident.geometry import THREADS, TILE, WARPS, Geometry
 from anynpu.fusion.resident import form
 from anynpu.fusion.resident.form import Axis, Index
+from anynpu.ops.attention.decode import WARP_SOURCE
 from anynpu.ops.attention.description import BAD_BLOCK, BAD_LENGTH
 
 NAME = "resident"
-PRIMITIVES = Path(__file__).with_name("primitives.h")
-_HEADERS = ("values.h", "blocks.h", "products.h", "attention.h")
+_HEADERS = [
+    WARP_SOURCE,
+    *(Path(__file__).with_name(each) for each in ("blocks.h", "products.h", "attention.h")),
+]
 _KERNEL = """\
 static_assert(sizeof(Shared) <= {shared_memory});
 
@@ -43,7 +48,7 @@ def messages_of(node: form.Resident) -> list[str]:
     return list(dict.fromkeys(found))
 
 
-def write(layout: Geometry, primitives: Path = PRIMITIVES) -> str:
+def write(layout: Geometry, primitives: Path = nvrtc.PRIMITIVES) -> str:
     return _Source(layout).text(primitives)
 
 
@@ -71,9 +76,7 @@ class _Source:
         )
         return "\n".join(
             [
-                _constants("constexpr int", constants) + "\n",
-                primitives.read_text(),
-                *(PRIMITIVES.with_name(each).read_text() for each in _HEADERS),
+                nvrtc.joined(constants, _HEADERS, primitives),
                 *(self._function(at, stage) for at, stage in enumerate(node.stages)),
                 _KERNEL.format(
                     threads=geometry.ALL_THREADS,

@@ -1,4 +1,4 @@
-// The instructions that a resident kernel needs. All that follows this file is plain CUDA C++.
+// The instructions that our kernels need. All that follows this file is plain CUDA C++.
 
 using u8 = unsigned char;
 using u16 = unsigned short;
@@ -63,6 +63,38 @@ INLINE u64 load_and_acquire(const u64* counter) {
   u64 seen;
   asm volatile("ld.acquire.gpu.global.u64 %0, [%1];" : "=l"(seen) : "l"(counter) : "memory");
   return seen;
+}
+
+// Bytes 0 and 2. The conversion unit could not keep up with memory, but a byte under 0x64 is 1024
+// more than itself.
+INLINE u32 even_bytes_as_f16(u32 word) {
+  u32 both;
+  asm("sub.f16x2 %0, %1, %2;"
+      : "=r"(both)
+      : "r"((word & 0x00ff00ff) ^ 0x64806480), "r"(0x64806480));
+  return both;
+}
+
+// Programmatic dependent launch.
+INLINE void wait_for_earlier_kernels() {
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+}
+INLINE void let_later_kernels_start() {
+  asm volatile("griddepcontrol.launch_dependents;");
+}
+
+// A thread's own copies into shared memory. One that does not exist reads nothing, and gives zeros.
+INLINE void start_copy(uint4& to, const void* from, bool exists) {
+  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(in_shared(&to)),
+               "l"(from), "r"(exists ? 16 : 0)
+               : "memory");
+}
+INLINE void commit_copies() {
+  asm volatile("cp.async.commit_group;" ::: "memory");
+}
+template <int STILL_UNDER_WAY>
+INLINE void wait_for_copies() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(STILL_UNDER_WAY) : "memory");
 }
 
 // A counter in shared memory, which orders nothing else.

@@ -1,4 +1,4 @@
-// Stands in for primitives.h and for CUDA itself, so that a resident kernel runs with no GPU.
+// Stands in for primitives.h and for CUDA itself, so that a kernel runs with no GPU.
 //
 // Each thread is a coroutine. A block runs alone until it waits for the others, and a warp until it
 // waits for another. So a barrier that is missing gives a wrong result, and not only now and then.
@@ -29,6 +29,7 @@ using std::min;
 #define __grid_constant__
 #define __launch_bounds__(...)
 #define __trap __builtin_trap
+#define __popc std::popcount
 #define __expf expf
 #define __int_as_float std::bit_cast<float>
 #define threadIdx (emulator::thread->index)
@@ -179,6 +180,11 @@ T __shfl_xor_sync(u32 mask, T x, int apart) {
 inline bool __any_sync(u32, u32 holds) {
   return std::ranges::any_of(emulator::exchange(holds), [](auto& lane) { return lane[0]; });
 }
+inline u32 __ballot_sync(u32, u32 holds) {
+  u32 bits = 0;
+  for (int lane = 0; auto& offered : emulator::exchange(holds)) bits |= bool(offered[0]) << lane++;
+  return bits;
+}
 inline u32 __byte_perm(u32 a, u32 b, u32 choices) {
   u32 result = 0;
   for (int i = 0; i < 4; ++i)
@@ -217,6 +223,19 @@ inline u64 load_and_acquire(const u64* counter) {
   emulator::pause();
   return *counter;
 }
+
+inline u32 even_bytes_as_f16(u32 word) {
+  return std::bit_cast<u16>(_Float16(i8(word))) | std::bit_cast<u16>(_Float16(i8(word >> 16)))
+                                                      << 16;
+}
+inline void wait_for_earlier_kernels() {}
+inline void let_later_kernels_start() {}
+inline void start_copy(uint4& to, const void* from, bool exists) {
+  to = exists ? *static_cast<const uint4*>(from) : uint4{};
+}
+inline void commit_copies() {}
+template <int>
+void wait_for_copies() {}
 
 inline void count(u32& counter) {
   ++counter;

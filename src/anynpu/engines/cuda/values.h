@@ -1,7 +1,9 @@
-// What generated bodies are made of.
+// Values, vectors and faults.
 
 #define EACH(index, count) UNROLL for (int index = 0; index < (count); ++index)
 #define INFINITE __int_as_float(0x7f800000)
+
+constexpr u32 ALL_LANES = ~0u;
 
 constexpr __device__ int parts_of(int whole, int part) {
   return (whole + part - 1) / part;
@@ -85,9 +87,3 @@ INLINE i64 checked(i64 index, i64 limit, bool wraps, i64* fault) {
   report(fault, index, limit);
   return 0;
 }
-
-// One of a thread's vectors. A thread with none to take repeats another's, and stores nothing.
-struct Spot {
-  u32 row, vector;
-  bool is_own;
-};

@@ -1,0 +1,38 @@
+"""Compiles CUDA C++ that is written on primitives.h for the CPU. See emulated.h."""
+
+import ctypes
+import os
+import subprocess
+import tempfile
+from pathlib import Path
+
+from anynpu.engines import cache
+
+PRIMITIVES = Path(__file__).with_name("emulated.h")
+_ENTRY = """
+extern "C" void launch_{name}(u32 blocks, u32 threads, const char* packed, bool backwards) {{
+  static Arguments arguments;
+  memcpy(&arguments, packed, sizeof arguments);
+  emulator::launch(blocks, threads, backwards, [] {{ {name}(arguments); }});
+}}
+"""
+_FLAGS = """
+    -xc++ -std=c++20 -Og -w -shared -fPIC -fno-gnu-unique -fno-strict-aliasing -fwrapv
+    -fsanitize=alignment,bounds -fsanitize-undefined-trap-on-error
+"""
+
+
+def kernels(source, *names):
+    """Each takes its blocks and threads, its packed arguments, and whether to run them backwards."""
+    text = source + "".join(_ENTRY.format(name=each) for each in names)
+    library = ctypes.CDLL(str(cache.stored((text, _FLAGS), ".so", lambda: _compile(text))))
+    return [library[f"launch_{each}"] for each in names]
+
+
+def _compile(text):
+    with tempfile.TemporaryDirectory() as folder:
+        library = Path(folder, "kernel.so")
+        command = [os.environ.get("CXX", "c++"), *_FLAGS.split(), "-", "-o", library]
+        done = subprocess.run(command, input=text, capture_output=True, text=True)
+        assert not done.returncode, done.stderr
+        return library.read_bytes()

@@ -1,0 +1,97 @@
+"""The CUDA kernel for decoding. On cpu it is emulated, and a Hopper GPU also runs it."""
+
+import functools
+from dataclasses import replace
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+import anynpu
+from anynpu.engines.cuda import gpu, nvrtc
+from anynpu.ops.attention import decode, launch
+
+from ...engines import emulator
+from .calls import Call, Form
+
+PAGED = Form(dtype=torch.bfloat16, heads=8, kv_heads=2, size=128, pool=3, block=48, mode=3)
+FORMS = {
+    "packed": PAGED,
+    "groups of 11, heads of 72": replace(PAGED, dtype=torch.float16, heads=11, kv_heads=1, size=72),
+    "int8 in runs": replace(PAGED, layout="BNSD", decode=True, mode=0, bits=8, pool=5, block=32),
+}
+# Whole in a range, in many, empty, and more than a lane for each.
+KEYS = [301, 0, 16, 1, 47, *[3] * 30, 130]
+
+pytestmark = pytest.mark.skipif(
+    anynpu.engine_name() == "cuda" and not all(each.has_wgmma for each in gpu.visible()),
+    reason="only a Hopper GPU runs the kernel",
+)
+
+
+@pytest.fixture
+def served(monkeypatch):
+    """Gives the form of each launch. The GPU has 3 processors."""
+    forms, kernels = [], decode._kernels
+
+    def emulated(form, _device):
+        source = decode.source_of(form, emulator.PRIMITIVES)
+        return [
+            SimpleNamespace(
+                launch_early=functools.partial(lambda run, *given: run(*given, 1), each)
+            )
+            for each in emulator.kernels(source, "decode", "merge")
+        ]
+
+    def attend(call):
+        lengths = torch.as_tensor(call.key_lengths, dtype=torch.int32)
+        if not decode.launch(call._replace(memo={}), None, None, lengths):
+            launch.reference.attend(call)
+
+    if anynpu.engine_name() == "cpu":
+        kernels = emulated
+        monkeypatch.setattr(
+            launch.kernels(), "submit", functools.partial(launch.submit_as_task, attend)
+        )
+    monkeypatch.setattr(gpu, "of", lambda _: replace(gpu.SAMPLES[90], processors=3))
+    monkeypatch.setattr(
+        decode, "_kernels", lambda *given: forms.append(given[0]) or kernels(*given)
+    )
+    return forms
+
+
+@pytest.mark.parametrize("name", FORMS)
+@pytest.mark.parametrize("keys", [KEYS, [700]], ids=["ragged", "one"])
+def test_it_agrees_with_float64(name, keys, served):
+    """Unused storage holds NaN."""
+    call = Call(FORMS[name], [1] * len(keys), keys)
+    call.check(*call.run(strided=len(keys) == 1))
+    assert served
+
+
+@pytest.mark.parametrize("block", [-1, 2**31 - 1])
+def test_a_block_outside_the_pool_is_reported(block, served):
+    call = Call(PAGED, [1], [300])
+    table = call.arguments["block_table"].clone()
+    table[0, 5] = block
+    with pytest.raises(RuntimeError, match=rf"block_table.*\b{call.blocks}\b.*{block}"):
+        call.run(block_table=table)[0].cpu()
+    assert served
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [{"size": 256}, {"size": 68}, {"block": 8}, {"sinks": True}, {"mode": 4, "window": (9, 0)}],
+    ids=str,
+)
+def test_what_it_leaves_to_triton(changes, served):
+    call = Call(replace(PAGED, **changes), [1], [40])
+    call.check(*call.run())
+    assert not served
+
+
+@pytest.mark.parametrize("name", ["packed", "int8 in runs"])
+def test_it_compiles_with_no_spills(name, served):
+    Call(FORMS[name], [1], [1]).run()
+    report = nvrtc.build(nvrtc.stored(decode.source_of(served[0])), "sm_90", {})[1]
+    assert report.count(" 0 bytes spill stores") == 2
