@@ -48,11 +48,13 @@ def dense(launch: Launch, tape: Tape, processors: int) -> Iterator[Node]:
 
 
 def repeats_for(launch: Launch, tape: Tape) -> list[Launch]:
-    """The two copies that repeat each head of its keys and values, if only it uses them."""
-    found = []
-    for view in (launch.arguments["key"], launch.arguments["value"]):
+    """The copies that repeat each head of its keys and of its values, if that is all their use."""
+    found, repeated = [], [launch.arguments["key"], launch.arguments["value"]]
+    for view in repeated:
         copy, *users = tape.users.get(view.transient) or [launch]
         if users != [launch] or copy.scopes != launch.scopes:
+            return []
+        if [x.transient for x in launch.reads].count(view.transient) > repeated.count(view):
             return []
         if copy.kind not in ("clone", "copy") or len(copy.reads) != 1:
             return []

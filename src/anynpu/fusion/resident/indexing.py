@@ -8,6 +8,7 @@ import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
+import numpy as np
 import torch
 
 from anynpu.fusion.form import Op
@@ -94,7 +95,7 @@ def _selection(launch: Launch) -> _Selection:
         require(axes and axes[-1] - axes[0] < len(axes), "its indices are not side by side")
         axis, indices = axes[0], [given["indices"][axis] for axis in axes]
     _require_integers(indices)
-    sizes = tuple(torch.broadcast_shapes(*(each.sizes for each in indices)))
+    sizes = np.broadcast_shapes(*(each.sizes for each in indices))
     indices = [each.broadcast_to(sizes) for each in indices]
     return _Selection(table, axis, indices, launch.kind in ("index", "index_put"), message)
 

@@ -127,32 +127,29 @@ def _exactly(given: Any, dtype: torch.dtype, sizes: Sizes) -> Term:
 
 
 def _common_dtype(operands: list[Any]) -> torch.dtype:
+    """Tensors with dimensions count most, then those with none, and numbers least."""
+    views = [each for each in operands if isinstance(each, View)]
+    numbers = [each for each in operands if not isinstance(each, View)]
     require(
-        all(isinstance(each, View | int | float) for each in operands),
+        all(isinstance(each, int | float) for each in numbers),
         "it has a tensor on the host, or a complex number",
     )
-    kinds: list[Any] = [
-        (x.dtype, bool(x.sizes)) if isinstance(x, View) else type(x) for x in operands
-    ]
-    dtype = _promoted(tuple(kinds))
-    is_default = dtype in FLOATS and not any(
-        x.dtype in FLOATS for x in operands if isinstance(x, View)
+    require(views, "it raises a number to the power of a tensor")
+    ranked = [each.dtype for each in views if each.sizes]
+    bare = [each.dtype for each in views if not each.sizes]
+    dtype, lesser = (
+        functools.reduce(torch.promote_types, each) for each in (ranked or bare, bare or ranked)
     )
+    for other in (_blank(lesser), *(type(each)(1) for each in numbers)):
+        dtype = torch.result_type(_blank(dtype, 1), other)
+    is_default = dtype in FLOATS and not any(each.dtype in FLOATS for each in views)
     require(not is_default, "it promotes integers to the default dtype")
     return dtype
 
 
 @functools.cache
-def _promoted(kinds: tuple[Any, ...]) -> torch.dtype:
-    """Each is a type of number, or a dtype and whether its tensor has dimensions."""
-    with torch.device("meta"):
-        first, *others = (
-            each(1) if isinstance(each, type) else torch.empty([1] * each[1], dtype=each[0])
-            for each in kinds
-        )
-        for other in others:
-            first = first + other
-    return first.dtype
+def _blank(dtype: torch.dtype, *sizes: int) -> torch.Tensor:
+    return torch.empty(sizes, dtype=dtype, device="meta")
 
 
 def arange(launch: Launch) -> Iterator[Definition]:

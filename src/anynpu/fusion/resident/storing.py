@@ -3,12 +3,17 @@
 import bisect
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable
+from typing import NamedTuple
 
 from anynpu.fusion.resident.definitions import Attending, Definition, Node, Projection, Scatter
+from anynpu.fusion.resident.form import MOST_WORDS
 from anynpu.fusion.views import View
 
 _LONGEST_EPILOGUE = 16
 _LARGEST_TREE = 64  # of the definitions that one stage computes
+_DEEPEST_TREE = 20  # planners and emitters recurse through it
+# A phase has room for at least one product, with its prologue.
+_MOST_LOADS = MOST_WORDS // 2 - 2
 
 
 class Memories:
@@ -24,6 +29,14 @@ class Memories:
 
     def key(self, view: View) -> Hashable:
         return view.transient or (bisect.bisect(self._starts, view.start),)
+
+
+class _Tree(NamedTuple):
+    """Of a node, and all that it computes on the way."""
+
+    size: int
+    depth: int
+    loads: int
 
 
 class Flow:
@@ -133,10 +146,20 @@ class Flow:
         )
 
     def _store_large(self) -> None:
-        sizes: dict[Node | None, int] = {None: 0}
+        trees: dict[Node | None, _Tree] = {None: _Tree(size=0, depth=0, loads=1)}
+
+        def measure(node: Node) -> _Tree:
+            own = [trees[self.source(node, view)] for view in node.reads]
+            depth = max((each.depth for each in own), default=0)
+            return _Tree(1 + sum(x.size for x in own), 1 + depth, sum(x.loads for x in own))
+
         for node in self.nodes:
-            sizes[node] = 1 + sum(sizes[self.source(node, view)] for view in node.reads)
-            if sizes[node] > _LARGEST_TREE:
+            if measure(node).loads > _MOST_LOADS:
+                for view in node.reads:
+                    if source := self.source(node, view):
+                        self.store(source)
+            trees[node] = tree = measure(node)
+            if tree.size > _LARGEST_TREE or tree.depth >= _DEEPEST_TREE:
                 self.stored.add(node)
                 self._first_readers.pop(node, None)
 

@@ -71,7 +71,7 @@ class Finder:
         lowered = {launch: self._lower(launch) for launch in launches}
         # Attention reads what these would copy.
         needless = {
-            launch: attention.repeats_for(launch, self._tape)
+            launch: list(dict.fromkeys(attention.repeats_for(launch, self._tape)))
             for launch, nodes in lowered.items()
             if launch.kind in SDPA and not isinstance(nodes, str)
         }

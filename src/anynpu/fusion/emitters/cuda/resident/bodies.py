@@ -48,6 +48,14 @@ _SPELLINGS = {
     Op.OR: "{} || {}",
     Op.SELECT: "{} ? {} : {}",
 }
+# In C++ only unsigned integers wrap around.
+_ON_INTEGERS = _SPELLINGS | {
+    Op.ADD: "i64(u64({}) + u64({}))",
+    Op.SUB: "i64(u64({}) - u64({}))",
+    Op.MUL: "i64(u64({}) * u64({}))",
+    Op.NEG: "i64(-u64({}))",
+    Op.ABS: "{0} < 0 ? i64(-u64({0})) : {0}",
+}
 _CONDITIONS = (Op.EQUAL, Op.LESS, Op.NOT, Op.AND, Op.OR)
 # The start, a step, and the function of `Team`.
 _REDUCTIONS = {
@@ -90,14 +98,17 @@ class Writer:
     def loads(self) -> list[str]:
         """Those that need no other thread, so that they are all under way before it waits."""
         waits: set[int] = set()
+        follow_data: set[int] = set()  # their indices are loaded too, so they come last
         ready = []
         for position, value in enumerate(self._body.values):
+            if isinstance(value, form.Checked) or follow_data.intersection(_inputs(value)):
+                follow_data.add(position)
             is_reduced = isinstance(value, Apply) and value.op in _REDUCTIONS
             if is_reduced or isinstance(value, form.Sum) or waits.intersection(_inputs(value)):
                 waits.add(position)
             elif isinstance(value, form.Load):
                 ready.append(position)
-        for position in sorted(ready, key=self._follows_data):
+        for position in sorted(ready, key=follow_data.__contains__):
             self._spell(position)
         return self._take_lines()
 
@@ -125,10 +136,6 @@ class Writer:
     def _take_lines(self) -> list[str]:
         lines, self._lines = self._lines, []
         return lines
-
-    def _follows_data(self, position: int) -> bool:
-        value = self._body.values[position]
-        return isinstance(value, form.Checked) or any(map(self._follows_data, _inputs(value)))
 
     def _loops(self, varies: bool) -> str:
         return f"EACH(r, {self._turns})" + (f" EACH(e, {self._body.width})" if varies else "")
@@ -185,8 +192,9 @@ class Writer:
                 f"{name} = Own::{across}(block, {name});",
             ]
             return _Spelled(name, "float")
-        text = _SPELLINGS[value.op].format(*(each.text for each in operands))
         type_name = "bool" if value.op in _CONDITIONS else operands[-1].type
+        spellings = _ON_INTEGERS if type_name == "i64" else _SPELLINGS
+        text = spellings[value.op].format(*(each.text for each in operands))
         return self._define(name, text, type_name, any(each.varies for each in operands))
 
     def _load(self, name: str, position: int, index: Index) -> _Spelled:
