@@ -5,7 +5,7 @@ VENV ?= .venv
 TORCH := torch==2.13.0
 BIN := $(VENV)/bin
 ARM ?= build/arm
-CXX_SOURCES = $(shell find src tests examples benchmarks -name '*.cpp' -o -name '*.h' -o -name '*.cu')
+CXX_SOURCES = $(shell find src tests examples benchmarks -name '*.cpp' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh')
 # One worker a core and one thread a worker: more threads would only fight for the cores.
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses=auto --maxprocesses=16 --dist=worksteal
 

@@ -26,6 +26,7 @@ _SHARES = {
 }
 # With random weights in bfloat16, eager code is itself 3% to 5% from float32.
 _TOLERANCE = 0.1
+_INT8_TOLERANCE = 0.25  # each such difference moves some activations by a whole step of int8
 _CACHES = ("ANYNPU_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR")
 
 
@@ -84,9 +85,9 @@ def _against_peak(
     )
 
 
-def _against_captured(name: str, title: str, sides: list[Side]) -> Row:
+def _against_captured(name: str, title: str, sides: list[Side], tolerance: float) -> Row:
     target = Target("speedup", at_least=1.4)
-    return Row(f"decoding/{name}", title, target, sides, rounds=7, tolerance=_TOLERANCE)
+    return Row(f"decoding/{name}", title, target, sides, rounds=7, tolerance=tolerance)
 
 
 def _sides_with_operators(batch: int, quantized: bool) -> list[Side]:
@@ -139,13 +140,17 @@ def rows(context: Context) -> Iterator[Row]:
         yield _against_peak(
             context, f"operators-{batch}", f"{title}, batch {batch}", size, share, sides
         )
-    yield _against_captured("w8a8", f"{title}, W8A8, batch 1", _sides_with_operators(1, True))
+    yield _against_captured(
+        "w8a8", f"{title}, W8A8, batch 1", _sides_with_operators(1, True), _INT8_TOLERANCE
+    )
     experts = dataclasses.replace(unmodified.QWEN3_30B_A3B, layers=8)
     sides = [
         Side(how, functools.partial(_unmodified, experts, 1, how))
         for how in ("super kernel", "as captured")
     ]
-    yield _against_captured("moe", f"{experts.layers} layers of {experts.name}, batch 1", sides)
+    yield _against_captured(
+        "moe", f"{experts.layers} layers of {experts.name}, batch 1", sides, _TOLERANCE
+    )
     for name, at_most in (("cold", 30), ("warm", 3)):
         title = f"Optimising {LLAMA_1B.name} in a new process, with a {name} cache"
         side = Side("npu", functools.partial(_optimizing, name == "warm"))

@@ -1,4 +1,4 @@
-// Stands in for primitives.h and for CUDA itself, so that a kernel runs with no GPU.
+// Stands in for primitives.cuh and for CUDA itself, so that a kernel runs with no GPU.
 //
 // Each thread is a coroutine. A block runs alone until it waits for the others, and a warp until it
 // waits for another. So a barrier that is missing gives a wrong result, and not only now and then.

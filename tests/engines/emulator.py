@@ -1,4 +1,4 @@
-"""Compiles CUDA C++ that is written on primitives.h for the CPU. See emulated.h."""
+"""Compiles CUDA C++ that is written on primitives.cuh for the CPU. See emulated.h."""
 
 import ctypes
 import os

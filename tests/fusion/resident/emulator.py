@@ -19,7 +19,10 @@ def launcher(node, blocks):
 
     def launch(tensors):
         packed, (workspace, *_tables) = resident.arguments(
-            layout, resident.Pace(page_time=4, lookahead=2), tensors, torch.from_numpy
+            layout,
+            resident.Pace(page_time=4, lookahead=2, slow_page_time=8),
+            tensors,
+            torch.from_numpy,
         )
         workspace.fill_(0xFF)  # NaN
         kernel(blocks, ALL_THREADS, packed, next(orders))

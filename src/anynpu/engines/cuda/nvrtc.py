@@ -11,7 +11,7 @@ import torch
 from anynpu.engines import cache
 
 # The instructions that our kernels use, and the types of their values. Tests emulate the first.
-PRIMITIVES, _VALUES = (Path(__file__).with_name(each) for each in ("primitives.h", "values.h"))
+PRIMITIVES, _VALUES = (Path(__file__).with_name(each) for each in ("primitives.cuh", "values.cuh"))
 TYPES = {
     torch.float32: "float",
     torch.bfloat16: "bf16",

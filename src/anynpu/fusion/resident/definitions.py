@@ -51,6 +51,7 @@ class Definition:
     compute: Callable[[Reader, Coordinates], int]
     # An element depends on no other element of a read that is as large.
     is_pointwise: bool = False
+    is_statistic: bool = False  # it has one element for each row, beside its launch's main result
     is_stored: bool = False  # whoever reads it
 
 

@@ -3,6 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -200,7 +201,7 @@ def quantize_rows(launch: Launch) -> Iterator[Definition]:
     quotient = numbers / apply(Op.SELECT, apply(Op.EQUAL, unit, 0), 1, unit)
     rounded = apply(Op.MIN, apply(Op.MAX, apply(Op.ROUND, quotient), -128), 127)
     yield by_rows(out, rounded, x.sizes, x.sizes[-1])
-    yield by_rows(scale, unit, x.sizes, x.sizes[-1])
+    yield replace(by_rows(scale, unit, x.sizes, x.sizes[-1]), is_statistic=True)
 
 
 def rotation(launch: Launch) -> Iterator[Definition]:

@@ -10,6 +10,7 @@ from anynpu.fusion.resident.form import MOST_WORDS
 from anynpu.fusion.views import View
 
 _LONGEST_EPILOGUE = 16
+_MOST_FIRST_READERS = 2
 _LARGEST_TREE = 64  # of the definitions that one stage computes
 _DEEPEST_TREE = 20  # planners and emitters recurse through it
 # A phase has room for at least one product, with its prologue.
@@ -48,28 +49,32 @@ class Flow:
         self.stored: set[Node] = set()
         self._writers: defaultdict[Hashable, list[tuple[View, Node]]] = defaultdict(list)
         self._sources: dict[tuple[Node, View], Definition] = {}
-        # Of a node that is stored for a later reader: the one that computes it too, with no wait.
-        self._first_readers: dict[Node | None, Node] = {}
+        # Of a node that is stored for others' sake: the readers that compute it too, with no wait.
+        self._first_readers: dict[Node | None, list[Node]] = {}
         self._readers: dict[Node, list[Node]] = {node: [] for node in nodes}
         for node in nodes:
             self._add(node)
+        seen = []
         for writers in self._writers.values():
             replaced = set()  # views that a later node defines anew
             for view, node in reversed(writers):
                 if is_seen(view) and view not in replaced:
                     self.stored.add(node)
+                    seen.append(node)
                 if isinstance(node, Definition) and not isinstance(node, Scatter):
                     replaced.add(view)
         for node in nodes:
             if isinstance(node, Projection):
                 self.stored.add(self._end_of_epilogue(node))
         self._store_shared()
+        for node in filter(self._is_cheap, seen):
+            self._first_readers[node] = self._readers[node][:_MOST_FIRST_READERS]
         self._store_large()
 
     def source(self, reader: Node, view: View) -> Definition | None:
         """What defines all of a view that the node reads, unless it must come from memory."""
         source = self._sources.get((reader, view))
-        is_loaded = source in self.stored and self._first_readers.get(source) is not reader
+        is_loaded = source in self.stored and reader not in self._first_readers.get(source, ())
         return None if is_loaded else source
 
     def store(self, node: Node) -> None:
@@ -124,7 +129,9 @@ class Flow:
         shared_by_two = []
         for node in reversed(self.nodes):
             own: set[object] = set()
-            for reader in self._readers[node]:
+            # A statistic of the rows is a stage of its own, which can compute them again.
+            readers = [each for each in self._readers[node] if not _is_statistic(each)]
+            for reader in readers or self._readers[node]:
                 is_rows = (
                     isinstance(reader, Projection) and self._sources.get((reader, reader.x)) is node
                 )
@@ -136,14 +143,13 @@ class Flow:
             users[node] = {node} if node in self.stored else own
         for node in filter(self._is_cheap, shared_by_two):
             if not isinstance(first := self._readers[node][0], Projection):
-                self._first_readers[node] = first
+                self._first_readers[node] = [first]
 
     def _is_cheap(self, node: Node, depth: int = 2) -> bool:
+        if isinstance(node, Attending | Projection) or node.is_stored or not depth:
+            return False
         sources = filter(None, (self.source(node, view) for view in node.reads))
-        is_pointwise = isinstance(node, Definition) and node.is_pointwise
-        return (
-            is_pointwise and depth > 0 and all(self._is_cheap(each, depth - 1) for each in sources)
-        )
+        return all(self._is_cheap(each, depth - 1) for each in sources)
 
     def _store_large(self) -> None:
         trees: dict[Node | None, _Tree] = {None: _Tree(size=0, depth=0, loads=1)}
@@ -162,6 +168,10 @@ class Flow:
             if tree.size > _LARGEST_TREE or tree.depth >= _DEEPEST_TREE:
                 self.stored.add(node)
                 self._first_readers.pop(node, None)
+
+
+def _is_statistic(node: Node) -> bool:
+    return isinstance(node, Definition) and node.is_statistic
 
 
 def reads_of(node: Node) -> list[View]:

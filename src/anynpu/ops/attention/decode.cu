@@ -94,47 +94,102 @@ INLINE Cursor locate(const Arguments& args, int range, int& share) {
   }
 }
 
-// A lane reads back only what it has copied itself.
-using Stage = uint4[Warp::PIECES][32];
+// A step's keys or values in shared memory, as vectors. Eight neighbouring lanes copy one line of
+// memory, and the swizzle spreads over the banks what eight neighbouring lanes read.
+template <int SIZE, int ROW, int RUN, int APART, bool ARE_VALUES>
+struct Panel {
+  static constexpr u32 IN_A_ROW = SIZE / Warp::WIDTH, IN_A_RUN = RUN / Warp::WIDTH;
 
-INLINE void start_step(const Arguments& args, Cursor& at, int key_head, Stage& stage) {
-  if (at.steps_left > 0) {
-    const int* entry = args.table + at.sequence * args.table_stride + at.key / PAGE;
-    const int block = at.length ? checked(*entry, args.blocks, false, args.bad_block) : 0;
-    const STORED* keys = args.key.at(block, key_head) + at.key % PAGE * KEY_ROW;
-    const STORED* values = args.value.at(block, key_head) + at.key % PAGE * VALUE_ROW;
-    EACH(i, Warp::PIECES) {
-      const Warp::Piece piece = Warp::piece(i);
-      const u32 row = piece.key, channel = piece.channel;
-      const STORED* from =
-          piece.is_value
-              ? values + (row * VALUE_ROW + channel / VALUE_RUN * VALUE_APART + channel % VALUE_RUN)
-              : keys + (row * KEY_ROW + channel / KEY_RUN * KEY_APART + channel % KEY_RUN);
-      start_copy(stage[i][thread() % 32], from, piece.exists(at.length - at.key));
-    }
-    at.advance(args);
+  uint4 vectors[16][parts_of(IN_A_ROW, 8) * 8];
+
+  INLINE uint4& at(u32 key, u32 vector) {
+    return vectors[key][vector ^ (ARE_VALUES ? key & 6 : key % 2 * 4)];
   }
-  commit_copies();
-}
+  INLINE void start(const STORED* from, int keys) {
+    EACH(turn, parts_of(16 * IN_A_ROW, 32)) {
+      const u32 own = turn * 32 + thread() % 32;
+      const u32 run = own / IN_A_RUN / 16, key = own / IN_A_RUN % 16, vector = own % IN_A_RUN;
+      if (own >= 16 * IN_A_ROW) break;
+      start_copy(at(key, run * IN_A_RUN + vector),
+                 from + (run * APART + key * ROW + vector * Warp::WIDTH), int(key) < keys);
+    }
+  }
+  INLINE uint4 read(Warp::Piece piece) {
+    return piece.exists(16) ? at(piece.key, piece.channel / Warp::WIDTH) : uint4{};
+  }
+};
+
+struct Stage {
+  Panel<KEY_SIZE, KEY_ROW, KEY_RUN, KEY_APART, false> keys;
+  Panel<VALUE_SIZE, VALUE_ROW, VALUE_RUN, VALUE_APART, true> values;
+};
+static_assert(sizeof(Stage) == STAGE_BYTES);
+
+// Runs STAGES steps ahead of the products.
+struct Copier {
+  Cursor at;
+  int key_head, block = -1;
+
+  INLINE void start(const Arguments& args, Stage& stage) {
+    if (at.steps_left > 0) {
+      if (block < 0 || at.key % PAGE == 0) {
+        const int* entry = args.table + at.sequence * args.table_stride + at.key / PAGE;
+        block = at.length ? checked(*entry, args.blocks, false, args.bad_block) : 0;
+      }
+      const int row = at.key % PAGE, keys = at.length - at.key;
+      stage.keys.start(args.key.at(block, key_head) + row * KEY_ROW, keys);
+      stage.values.start(args.value.at(block, key_head) + row * VALUE_ROW, keys);
+      at.advance(args);
+    }
+    commit_copies();
+  }
+};
+
+// Of a lane's channels of integer keys or values.
+template <int STEPS, int SIZE>
+struct Scales {
+  SCALE of[STEPS][Warp::WIDTH];
+
+  template <class First>
+  INLINE Scales(ByHead<const SCALE> scales, int key_head, First first_channel) {
+    if constexpr (IS_SCALED) {
+      EACH(step, STEPS) EACH(i, Warp::WIDTH) {
+        of[step][i] = *scales.at(key_head, min(first_channel(step) + i, SIZE - 1));
+      }
+    }
+  }
+  INLINE float operator()(int step, int i) const { return IS_SCALED ? widen(of[step][i]) : 1; }
+};
+using KeyScales = Scales<Warp::KEY_STEPS, KEY_SIZE>;
 
 // Returns the factor of its scores. Queries are fewer than integer keys, so they take the scales,
 // and are then brought into the range of f16.
-INLINE float read_query(const Arguments& args, Warp& own, const TYPE* query, int key_head) {
-  float wide[Warp::KEY_STEPS][Warp::PAIRS][2] = {}, largest = 1e-30f;
-  EACH(step, Warp::KEY_STEPS) EACH(pair, Warp::PAIRS) EACH(i, 2) {
-    const int channel = Warp::query_channel(step, pair, i);
-    if (!query || Warp::key_channel(step) >= KEY_SIZE) continue;
-    float& x = wide[step][pair][i] = widen(query[channel]);
-    if constexpr (IS_SCALED) x *= widen(*args.key_scale.at(key_head, channel));
-    largest = fmaxf(largest, fabsf(x));
+INLINE float read_query(Warp& own, const TYPE* query, const KeyScales& scales) {
+  using Loaded = Vector<TYPE, Warp::WIDTH>;
+  Loaded loaded[Warp::KEY_STEPS] = {};
+  EACH(step, Warp::KEY_STEPS) {
+    const int channel = Warp::key_channel(step);
+    if (channel < KEY_SIZE) loaded[step] = *reinterpret_cast<const Loaded*>(query + channel);
   }
-  EACH(bit, 2) largest = fmaxf(largest, __shfl_xor_sync(ALL_LANES, largest, 1 << bit));
-  const float norm = IS_SCALED ? largest : 1, inverse = 1 / norm;
+  auto scaled = [&](int step, int i) { return widen(loaded[step].get(i)) * scales(step, i); };
+  float norm = IS_SCALED ? 1e-30f : 1;
+  if constexpr (IS_SCALED) {
+    EACH(step, Warp::KEY_STEPS) EACH(i, Warp::WIDTH) norm = fmaxf(norm, fabsf(scaled(step, i)));
+    EACH(bit, 2) norm = fmaxf(norm, __shfl_xor_sync(ALL_LANES, norm, 1 << bit));
+  }
+  const float inverse = 1 / norm;
   EACH(step, Warp::KEY_STEPS) EACH(pair, Warp::PAIRS) {
-    own.queries[step][pair] =
-        Warp::paired(wide[step][pair][0] * inverse, wide[step][pair][1] * inverse);
+    own.queries[step][pair] = Warp::paired(scaled(step, Warp::in_pair(pair, 0)) * inverse,
+                                           scaled(step, Warp::in_pair(pair, 1)) * inverse);
   }
-  return args.scale * norm;
+  return norm;
+}
+
+template <class T, int COUNT, class Element>
+INLINE void write(T* to, Element element) {
+  Vector<T, COUNT> vector;
+  EACH(i, COUNT) vector.set(i, as<T>(element(i)));
+  *reinterpret_cast<Vector<T, COUNT>*>(to) = vector;
 }
 
 INLINE float gain_of(float total) {
@@ -154,22 +209,32 @@ extern "C" __global__ void __launch_bounds__(WARPS * 32, 1)
   const int rows = min(GROUP - worker % PACKS * 8, 8);
   wait_for_earlier_kernels();
   let_later_kernels_start();
+  const KeyScales key_scales(args.key_scale, key_head,
+                             [](int step) { return Warp::key_channel(step); });
+  const Scales<Warp::VALUE_STEPS, VALUE_SIZE> value_scales(
+      args.value_scale, key_head, [](int step) { return Warp::value_channel(step); });
   int share, stage = 0;
-  Cursor at = locate(args, range, share), ahead = at;
-  _Pragma("unroll 1") for (int i = 0; i < STAGES; ++i) start_step(args, ahead, key_head, stages[i]);
+  Cursor at = locate(args, range, share);
+  Copier copier{at, key_head};
+  _Pragma("unroll 1") for (int i = 0; i < STAGES; ++i) copier.start(args, stages[i]);
 
   while (at.steps_left > 0) {
     const Cursor first = at;
-    const int head = first_head + Warp::row();
+    const int head = first_head + min(Warp::row(), rows - 1);
     Warp own;
-    const float factor = read_query(
-        args, own, Warp::row() < rows ? args.query.at(at.sequence, head) : nullptr, key_head);
+    const float factor = args.scale * read_query(own, args.query.at(at.sequence, head), key_scales);
     for (bool goes_on = true; goes_on; stage = stage + 1 == STAGES ? 0 : stage + 1) {
       wait_for_copies<STAGES - 1>();
+      __syncwarp();
       uint4 pieces[Warp::PIECES];
-      EACH(i, Warp::PIECES) pieces[i] = stages[stage][i][thread() % 32];
+      EACH(i, Warp::PIECES) {
+        const Warp::Piece piece = Warp::piece(i);
+        pieces[i] =
+            piece.is_value ? stages[stage].values.read(piece) : stages[stage].keys.read(piece);
+      }
       own.add(pieces, at.length - at.key, [&](float product, int) { return product * factor; });
-      start_step(args, ahead, key_head, stages[stage]);
+      __syncwarp();
+      copier.start(args, stages[stage]);
       goes_on = !at.ends_sequence() && at.steps_left > 1;
       at.advance(args);
     }
@@ -183,18 +248,20 @@ extern "C" __global__ void __launch_bounds__(WARPS * 32, 1)
     if (first.key == 0 && first_head == 0 && thread() % 32 == 0) {
       args.slots[sequence] = {slot, 1 + parts_of(max(beyond, 0), share)};
     }
-    const float gains[] = {Warp::of_own_query(gain_of(own.total), 0),
-                           Warp::of_own_query(gain_of(own.total), 1)};
-    own.for_each_result([&](int i, int channel, float sum) {
-      if (Warp::own_query(i) >= rows) return;
+    EACH(i, 2) {
+      const float gain = Warp::of_own_query(is_whole ? gain_of(own.total) : 1, i);
       const int head = first_head + Warp::own_query(i);
-      if constexpr (IS_SCALED) sum *= widen(*args.value_scale.at(key_head, channel));
-      if (is_whole) {
-        args.out.at(sequence, head)[channel] = as<TYPE>(sum * gains[i]);
-      } else {
-        args.parts[slot][head].sums[channel] = sum;
+      EACH(step, Warp::VALUE_STEPS) {
+        const int channel = Warp::value_channel(step);
+        if (Warp::own_query(i) >= rows || channel >= VALUE_SIZE) continue;
+        auto result = [&](int at) { return own.sum(i, step, at) * gain * value_scales(step, at); };
+        if (is_whole) {
+          write<TYPE, Warp::WIDTH>(args.out.at(sequence, head) + channel, result);
+        } else {
+          write<float, Warp::WIDTH>(args.parts[slot][head].sums + channel, result);
+        }
       }
-    });
+    }
     if (Warp::row() >= rows || thread() % 4) continue;
     if (is_whole) {
       write_lse(args, sequence, head, own.top, own.total);
@@ -241,6 +308,7 @@ extern "C" __global__ void __launch_bounds__(WARPS * 32)
   __syncthreads();
   if (!count || warp % args.team) return;
   for (int other = 1; other < args.team; ++other) own.add(of_threads[thread() + other * 32]);
-  EACH(i, 4) args.out.at(sequence, head)[channel + i] = as<TYPE>(own.sums[i] * gain_of(own.total));
+  const float gain = gain_of(own.total);
+  write<TYPE, 4>(args.out.at(sequence, head) + channel, [&](int i) { return own.sums[i] * gain; });
   if (channel == 0) write_lse(args, sequence, head, own.top, own.total);
 }

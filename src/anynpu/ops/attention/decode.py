@@ -14,7 +14,7 @@ from anynpu.engines.cuda import gpu, nvrtc
 from anynpu.ops.attention.description import BAD_BLOCK, BAD_LENGTH, UNBOUNDED, Attention
 from anynpu.ops.attention.items import Sequences
 
-WARP_SOURCE = Path(__file__).with_name("warp.h")
+WARP_SOURCE = Path(__file__).with_name("warp.cuh")
 _SOURCE = Path(__file__).with_suffix(".cu")
 _ARGUMENTS = struct.Struct("=" + "Q2q" * 7 + "6Qq5if")
 _SERVED = {"out", "lse", "query", "key", "value", "key_lengths", "block_table"}
@@ -35,6 +35,7 @@ class Form(NamedTuple):
     IS_SCALED: int
     WARPS: int
     STAGES: int
+    STAGE_BYTES: int
     KEY_HEADS: int
     GROUP: int
     PAGE: int
@@ -112,9 +113,8 @@ def _form_of(call: Attention) -> Form | None:
         and call.block_table.size(0) <= _MOST_SEQUENCES
         and (call.packed or query.size(1) == 1)
         and query.dtype == call.out.dtype in (torch.bfloat16, torch.float16)
-        and query.stride(3) == call.out.stride(3) == 1
         and key.dtype == value.dtype
-        and all(map(_has_vectors, (key, value)))
+        and all(map(_has_vectors, (query, key, value, call.out)))
         and (
             scale is None
             or (call.value_scale is not None and scale.dtype == call.value_scale.dtype)
@@ -123,17 +123,16 @@ def _form_of(call: Attention) -> Form | None:
         and nvrtc.version()
     ):
         return None
-    width = _VECTOR // key.element_size()
-    pieces = 2 * math.ceil(query.size(3) / (4 * width)) + 4 * math.ceil(
-        call.out.size(3) / (8 * width)
-    )
+    lines = (math.ceil(each.size(3) * key.element_size() / 128) for each in (query, call.out))
+    stage_bytes = _KEYS_IN_A_STEP * 128 * sum(lines)
     return Form(
         *(nvrtc.TYPES[each] for each in (query.dtype, key.dtype)),  # type: ignore[call-arg]
         nvrtc.TYPES[torch.float16 if is_scaled else query.dtype],
         nvrtc.TYPES[query.dtype if scale is None else scale.dtype],
         int(is_scaled),
         _WARPS,
-        _SHARED_BYTES // (_WARPS * pieces * 32 * _VECTOR),
+        _SHARED_BYTES // (_WARPS * stage_bytes),
+        stage_bytes,
         *(key.size(2), query.size(2) // key.size(2), key.size(1)),
         *_runs(key),
         *_runs(value),
@@ -145,14 +144,14 @@ def _runs(pool: Tensor) -> tuple[int, int, int, int]:
     return runs * run, row, run, apart * (runs > 1)
 
 
-def _has_vectors(pool: Tensor) -> bool:
-    *outer, (run, inner) = zip(pool.shape, pool.stride(), strict=True)
+def _has_vectors(heads: Tensor) -> bool:
+    *outer, (run, inner) = zip(heads.shape, heads.stride(), strict=True)
     steps = (run, *(stride for size, stride in outer if size > 1))
     return (
         inner == 1
-        and pool.size(3) * run <= _LARGEST_HEAD
-        and not pool.data_ptr() % _VECTOR
-        and not any(each * pool.element_size() % _VECTOR for each in steps)
+        and math.prod(heads.shape[3:]) <= _LARGEST_HEAD
+        and not heads.data_ptr() % _VECTOR
+        and not any(each * heads.element_size() % _VECTOR for each in steps)
     )
 
 

@@ -472,7 +472,7 @@ struct Consumer {
         if (!lane) place.store(shared.out[warp][panel], args.out, first + panel);
       }
     }
-    shared.tiles.release(n - 1, !lane);
+    shared.tiles.release(n - 1);  // every lane has read it
     UNROLL for (float& each : out) each = 0;
   }
 
@@ -507,7 +507,7 @@ extern "C" __global__ __launch_bounds__(384, 1) void hopper_attention(
     shared.queries.init(CONSUMER_WARPS);
     shared.keys.init(CONSUMER_WARPS);
     shared.values.init(CONSUMER_WARPS);
-    shared.tiles.init(CONSUMER_WARPS + 2 * PIECES);
+    shared.tiles.init(32 * CONSUMER_WARPS + 2 * PIECES);
     shared.wants_tile.init(1);
     asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
   }

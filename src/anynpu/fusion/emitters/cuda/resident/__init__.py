@@ -23,14 +23,16 @@ from anynpu.native import core
 
 _SHARED_BYTES = 227 * 1024
 _PACE = 0.93  # of the memory's peak
-_LOOKAHEAD_SHARE = 0.33  # of the L2 cache
+_PACE_AT_A_BARRIER = 0.6
+_LOOKAHEAD_SHARE = 0.28  # of the L2 cache
 
 
 class Pace(NamedTuple):
-    """See `Arguments` in blocks.h."""
+    """See `Arguments` in blocks.cuh."""
 
     page_time: int
     lookahead: int
+    slow_page_time: int
 
 
 def processors(device: torch.device) -> int:
@@ -76,7 +78,7 @@ def arguments(
     uploaded = [upload(each.view(np.uint8)) for each in made]
     slots = [faults.slot(each) for each in source.messages_of(node)]
     packed = struct.pack(
-        f"=4Q4i{len(slots)}Q",
+        f"=4Q5i4x{len(slots)}Q",
         *map(Tensor.data_ptr, uploaded),
         *(0, len(node.phases), reads.shape[1], *pace),
         *map(Tensor.data_ptr, slots),
@@ -86,11 +88,12 @@ def arguments(
 
 def _pace(layout: Geometry, device: torch.device) -> Pace:
     if not gpu.of(device).has_wgmma:  # its timer may tick only once in a microsecond
-        return Pace(0, 0)
+        return Pace(0, 0, 0)
     facts = torch.cuda.get_device_properties(device)
     # The clock is in kHz, and memory moves data twice in each cycle.
     bytes_per_ns = 2e-6 * facts.memory_clock_rate * facts.memory_bus_width / 8
     waiting = _LOOKAHEAD_SHARE * facts.L2_cache_size / layout.blocks
-    return Pace(
-        round(4096 * layout.blocks / (_PACE * bytes_per_ns)), round(waiting / (TILE * layout.chunk))
+    usual, slow = (
+        round(4096 * layout.blocks / (x * bytes_per_ns)) for x in (_PACE, _PACE_AT_A_BARRIER)
     )
+    return Pace(usual, round(waiting / (TILE * layout.chunk)), slow)

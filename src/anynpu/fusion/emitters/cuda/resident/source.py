@@ -19,7 +19,7 @@ from anynpu.ops.attention.description import BAD_BLOCK, BAD_LENGTH
 NAME = "resident"
 _HEADERS = [
     WARP_SOURCE,
-    *(Path(__file__).with_name(each) for each in ("blocks.h", "products.h", "attention.h")),
+    *(Path(__file__).with_name(each) for each in ("blocks.cuh", "products.cuh", "attention.cuh")),
 ]
 _KERNEL = """\
 static_assert(sizeof(Shared) <= {shared_memory});

@@ -1,4 +1,4 @@
-"""What tells a resident kernel its addresses. See `Arguments` in blocks.h."""
+"""What tells a resident kernel its addresses. See `Arguments` in blocks.cuh."""
 
 import math
 from collections.abc import Callable, Iterator

@@ -140,9 +140,11 @@ struct Attention {
       const Item item{head / A::KEY_HEADS, head % A::KEY_HEADS, pack % PACKS, at % A::SPLITS};
       const Warp own = attend(given, item);
       block.sync();  // what was in the scratch memory has been read
-      own.for_each_result([&](int i, int channel, float sum) {
-        if (Warp::own_query(i) < ROWS) partials.out[warp][Warp::own_query(i)][channel] = sum;
-      });
+      EACH(i, 2) EACH(step, Warp::VALUE_STEPS) {
+        const int query = Warp::own_query(i), channel = Warp::value_channel(step);
+        if (query >= ROWS || channel >= A::VALUE_SIZE) continue;
+        EACH(at, 8) partials.out[warp][query][channel + at] = own.sum(i, step, at);
+      }
       if (row < ROWS && thread() % 4 == 0) {
         partials.top[warp][row] = own.top, partials.total[warp][row] = own.total;
       }

@@ -24,15 +24,16 @@ struct WarpAttention {
 
   u32 queries[KEY_STEPS][PAIRS];          // of the query `row()`
   float top = -INFINITE, total = 0;       // the same
-  float out[VALUE_STEPS][PAIRS][4] = {};  // see `for_each_result`
+  float out[VALUE_STEPS][PAIRS][4] = {};  // see `sum`
 
   INLINE static int row() { return thread() % 32 / 4; }
   // A lane has the scores and the values of four keys.
   INLINE static int own_key(int i) { return i / 2 * 8 + thread() % 4 * 2 + i % 2; }
   INLINE static int key_channel(int step) { return (step * 4 + thread() % 4) * WIDTH; }
   INLINE static int value_channel(int step) { return (step * 8 + row()) * WIDTH; }
-  INLINE static int query_channel(int step, int pair, int i) {
-    return key_channel(step) + (WIDTH == 8 ? pair * 2 + i : pair / 2 * 4 + i * 2 + pair % 2);
+  // Which of the channels from `key_channel` on are in a word of `queries`.
+  INLINE static int in_pair(int pair, int i) {
+    return WIDTH == 8 ? pair * 2 + i : pair / 2 * 4 + i * 2 + pair % 2;
   }
   INLINE static Piece piece(int at) {
     const int rest = at - 2 * KEY_STEPS;
@@ -86,20 +87,14 @@ struct WarpAttention {
   INLINE static float of_own_query(float by_row, int i) {
     return __shfl_sync(ALL_LANES, by_row, own_query(i) * 4);
   }
-  // `visit` takes the i of `own_query`, a channel, and its sum, which is yet to be divided.
-  template <class Visit>
-  INLINE void for_each_result(Visit visit) const {
-    EACH(step, VALUE_STEPS) EACH(pair, PAIRS) EACH(i, 4) {
-      const int channel = value_channel(step) + pair * 2 + i / 2;
-      if (channel < VALUE_SIZE) visit(i % 2, channel, out[step][pair][i]);
-    }
-  }
+  // For `own_query(i)` and the channel `value_channel(step) + at`. It is yet to be divided.
+  INLINE float sum(int i, int step, int at) const { return out[step][at / 2][at % 2 * 2 + i]; }
 
  private:
   INLINE static u32 word(uint4 x, int at) {
     return at == 0 ? x.x : at == 1 ? x.y : at == 2 ? x.z : x.w;
   }
-  // Two channels of a key, as `query_channel` has them.
+  // Two channels of a key, as `in_pair` has them.
   INLINE static u32 of_channels(uint4 key, int pair) {
     return WIDTH == 8 ? word(key, pair) : even_bytes_as_f16(word(key, pair / 2) >> pair % 2 * 8);
   }

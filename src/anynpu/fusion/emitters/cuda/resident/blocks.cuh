@@ -17,8 +17,9 @@ struct Arguments {
   u64* arrivals;      // at barriers. It only grows, and is a multiple of their number in between.
   char* origin;       // null. From it the compiler can tell that an address is in global memory.
   int phases, reads_per_block;
-  u32 page_time;  // in ns, for 4,096 bytes, at which the blocks together keep memory just busy
-  int lookahead;  // the reads that may wait in the L2 cache for room in the ring
+  u32 page_time;       // in ns, for 4,096 bytes, at which the blocks together keep memory just busy
+  int lookahead;       // the reads that may wait in the L2 cache for room in the ring
+  u32 slow_page_time;  // while the block waits at a barrier
   i64* faults[FAULTS];
 };
 
@@ -29,6 +30,7 @@ struct Shared {
   float exchange[2][WARPS];
   Signal full[SLOTS], empty[SLOTS];
   u32 fetched, taken;  // slots' worth of weights, so far
+  u32 crossings;       // into and out of barriers
 };
 
 template <class Condition>
@@ -60,18 +62,19 @@ struct Block {
   }
   INLINE static void sync() { sync_first_threads<THREADS>(); }
 
-  INLINE const char* take_slot() {
-    wait_until([&] { return shared.full[ring.slot].is_over(ring.lap); });
-    return shared.ring[ring.slot];
+  INLINE Turn take_slot() {
+    const Turn taken = ring;
+    wait_until([&] { return shared.full[taken.slot].is_over(taken.lap); });
+    ring.advance();
+    return taken;
   }
   // `loaded` depends on every load from the slot. The signal is made to depend on it in turn: it
   // would otherwise overtake loads that wait behind global ones, and the next copy would beat them.
-  INLINE void release_slot(u32 loaded) {
+  INLINE void release_slot(Turn taken, u32 loaded) {
     const u32 zero = loaded & u32(reinterpret_cast<u64>(arguments.origin));
     __syncwarp();
-    if (thread() % 32 == 0) shared.empty[ring.slot + zero].arrive();
+    if (thread() % 32 == 0) shared.empty[taken.slot + zero].arrive();
     if (thread() == 0) count(shared.taken);
-    ring.advance();
   }
 };
 
@@ -152,7 +155,9 @@ INLINE void fetch(const Arguments& arguments, Shared& shared) {
     __syncwarp();
     // It makes up for being a little late, but not for a stall.
     last += elapsed - min(elapsed - pause, 2 * arguments.page_time);
-    pause = rows.count * rows.bytes * arguments.page_time / 4096;
+    const bool is_at_barrier = counted(shared.crossings) % 2;
+    pause = rows.count * rows.bytes *
+            (is_at_barrier ? arguments.slow_page_time : arguments.page_time) / 4096;
     const bool is_copied_now = rows.are_weights && fetched < int(counted(shared.taken)) + SLOTS;
     if (!__any_sync(ALL_LANES, is_copied_now)) prefetch(rows);
     fetched += rows.are_weights;
@@ -185,7 +190,7 @@ INLINE void run_phases(const Arguments& arguments, Steps run_steps) {
     shared.full[threadIdx.x].init(ARRIVALS_OF_A_COPY);
     shared.empty[threadIdx.x].init(WARPS);
   }
-  if (threadIdx.x == 0) shared.fetched = shared.taken = 0;
+  if (threadIdx.x == 0) shared.fetched = shared.taken = shared.crossings = 0;
   __syncthreads();
   if (threadIdx.x >= THREADS + 32) return copy_weights(arguments, shared);
   if (threadIdx.x >= THREADS) return fetch(arguments, shared);
@@ -201,9 +206,11 @@ INLINE void run_phases(const Arguments& arguments, Steps run_steps) {
     if (phase) block.sync();
     if (threadIdx.x < WORDS) shared.record[threadIdx.x] = word;
     if (phase && threadIdx.x == 0) {
+      count(shared.crossings);
       count_and_release(arguments.arrivals);
       expected += BLOCKS;
       wait_until([&] { return load_and_acquire(arguments.arrivals) >= expected; });
+      count(shared.crossings);
     }
     block.sync();
     word = records[min(phase + 1, arguments.phases - 1) * WORDS];
