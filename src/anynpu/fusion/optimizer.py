@@ -66,8 +66,17 @@ def _optimize(graph: "core.Graph", state: FusionState, chosen: Options, tries: i
 
 def _optimize_again(chosen: Options, tries: int, graph: "core.Graph", state: FusionState) -> None:
     with _lock:
-        if state.is_outdated:
+        if not state.is_outdated:
+            return
+        try:
             _optimize(graph, state, chosen, tries)
+        except Exception as error:  # the replay that asked can still take its second branch
+            state.assumptions = ()
+            warnings.warn(
+                f"{_CALL}: the graph could not be optimised again after an update, so some of it "
+                f"runs as it was captured. {type(error).__name__}: {error}",
+                stacklevel=3,
+            )
 
 
 class _Optimizer:

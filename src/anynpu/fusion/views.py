@@ -45,6 +45,11 @@ class View:
     sizes: Sizes
     strides: Sizes
     operand: "core.Operand" = field(compare=False)
+    end: int = field(init=False, compare=False)  # planners ask for it millions of times
+
+    def __post_init__(self) -> None:
+        size = _span(self.sizes, self.strides) * self.dtype.itemsize
+        object.__setattr__(self, "end", self.start + size)
 
     @classmethod
     def of(cls, operand: "core.Operand") -> Self:
@@ -55,10 +60,6 @@ class View:
     @property
     def numel(self) -> int:
         return math.prod(self.sizes)
-
-    @property
-    def end(self) -> int:
-        return self.start + _span(self.sizes, self.strides) * self.dtype.itemsize
 
     @property
     def layout(self) -> Layout:

@@ -22,8 +22,8 @@ extern "C" void launch(const char* packed, bool backwards) {
 }
 """
 _FLAGS = """
-    -xc++ -std=c++20 -Og -w -shared -fPIC -fno-gnu-unique -fno-strict-aliasing -fwrapv
-    -fsanitize=alignment,bounds -fsanitize-undefined-trap-on-error
+    -xc++ -std=c++20 -Og -w -shared -fPIC -fno-gnu-unique -fno-strict-aliasing
+    -fsanitize=alignment,bounds,signed-integer-overflow -fsanitize-undefined-trap-on-error
 """
 
 

@@ -4,6 +4,7 @@ import dataclasses
 
 import pytest
 
+from anynpu.fusion import optimizer
 from anynpu.fusion.resident import form
 from benchmarks import unmodified
 from benchmarks.ascend_llama import Decoder
@@ -88,3 +89,18 @@ def test_groups_stay_apart_if_updates_keep_replacing_their_tensors(built):
         assert error(program.step(lengths), decoder(lengths)) < 0.02
     assert len(super_kernels(program.graph)) == MODEL.layers + 1
     assert not has_attention(built[-1])
+
+
+def test_replays_go_on_if_the_graph_cannot_be_optimised_again(monkeypatch):
+    def refuse(*_):
+        raise MemoryError("no room")
+
+    decoder, lengths = Decoder(MODEL, BATCH, CONTEXT), [200, 17]
+    program = ByHand(decoder)
+    optimize(program.graph)
+    monkeypatch.setattr(optimizer, "rewrite", refuse)
+    program.step(lengths)
+    with pytest.warns(UserWarning, match="optimised again.*no room") as caught:
+        for _ in range(2):
+            assert error(program.step(lengths), decoder(lengths)) < 0.02
+    assert len(caught) == 1

@@ -6,15 +6,12 @@ import pytest
 import torch
 
 from anynpu.engines.cuda import gpu, nvrtc
-from anynpu.fusion import options
 from anynpu.fusion.emitters.cuda.resident import source
 from anynpu.fusion.emitters.cuda.resident.geometry import Geometry
-from anynpu.fusion.resident.stretches import Finder
-from anynpu.fusion.tape import Tape
 from benchmarks import unmodified
 
 from ..fused import capture, optimize, tasks
-from .common import SMALL, error
+from .common import SMALL, error, planned
 
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning")
 
@@ -22,13 +19,6 @@ pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning")
 def step_of(model, batch, context=40, **sizes):
     model = dataclasses.replace(model, **SMALL | sizes).build(torch.device("npu"))
     return unmodified.decode_step(model, batch, context)
-
-
-def planned(graph, blocks):
-    tape, chosen = Tape(graph._graph), options.read(None, None)
-    ((launches, _),) = tape.pieces(chosen)
-    kernels = Finder(tape, chosen, blocks, lambda _: None).kernels(launches, "")
-    return [each.node for each in kernels.values()]
 
 
 @pytest.mark.parametrize(

@@ -85,6 +85,18 @@ def test_dense_attention(batch, heads, key_heads, queries, keys, size, built, mo
     assert error(out, attend(*(each.cpu().double() for each in (query, cache, bias))).npu()) < 1e-3
 
 
+def test_repeated_heads_may_be_both_keys_and_values_or_queries_too(built):
+    query, cache = randn(1, 4, 3, 16, dtype=HALF), randn(1, 2, 3, 16, dtype=HALF)
+
+    def attend(query, cache):
+        a, b, c = (cache[:, :, None].expand(-1, -1, 2, -1, -1).flatten(1, 2) for _ in range(3))
+        return F.scaled_dot_product_attention(query, a, a) + F.scaled_dot_product_attention(b, b, c)
+
+    _, out = replayed(after_a_product(attend), query, cache)
+    assert {each.key_heads for each in stages(built, form.Attention)} == {2, 4}
+    assert error(out, attend(query.cpu().double(), cache.cpu().double()).npu()) < 1e-3
+
+
 def test_paged_attention_reads_only_its_keys_and_reports_what_is_out_of_range(built):
     query, pools = randn(2, 4, 64, dtype=HALF), randn(2, 8, 48, 1, 64, dtype=HALF)
     table, lengths = (
@@ -131,16 +143,20 @@ def test_extreme_values_and_integers_are_as_in_eager_code(built):
         [0.0, -0.0, torch.inf, -torch.inf, torch.nan, 2.5, -3.5, 6e4], dtype=HALF
     ).npu()
     whole = torch.tensor([0, 1, -1, 127, -128, 100, 7, -9], dtype=torch.int8).npu()
+    flipped = x.flip(0)
 
     def compute():
-        floats = x.relu(), x.round(), -x, x * -0.0, x.clamp(-1, 2), x.maximum(x.flip(0)), x * 2
+        floats = x.relu(), x.round(), -x, x * -0.0, x.clamp(-1, 2), x.maximum(flipped), x * 2
         integers = whole * 3, 5 - whole, whole.abs(), whole.to(torch.uint8), whole.long() * 2**40
-        return *integers, x > 2.5001, x != x, ~(x <= 0), x.bool(), whole + x, *floats
+        wrapped = (-(whole.long() * 2**56)).abs() + 2**62 - whole.long() * 3**39
+        conditions = x > 2.5001, x != x, ~(x <= 0), x.bool()
+        promoted = whole + x, whole.clamp(x[6], x[5].float() + 1e-4)
+        return *floats, *integers, wrapped, *conditions, *promoted, 2**x
 
     graph, results = replayed(after_a_product(compute))
-    assert outline(graph).startswith("[mm") and built
+    assert outline(graph).endswith("clamp] pow") and len(super_kernels(graph)) == len(built) == 1
     torch.testing.assert_close(results, compute(), rtol=0, atol=0, equal_nan=True)
-    assert torch.equal(results[-4][:2].signbit(), compute()[-4][:2].signbit())
+    assert torch.equal(results[3][:2].signbit(), compute()[3][:2].signbit())
 
 
 def test_weights_that_the_graph_writes_end_the_kernel(built):

@@ -79,9 +79,12 @@ class Flow:
 
     def is_overwritten(self, view: View, reader: Node, root: Node) -> bool:
         """Between the place of its reader, and that of the node for which it is computed."""
-        span = range(self.position[reader], self.position[root])
         writers = self._writers.get(self.memories.key(view), [])
-        return any(self.position[node] in span and own.overlaps(view) for own, node in writers)
+        first, end = (
+            bisect.bisect_left(writers, self.position[node], key=lambda x: self.position[x[1]])
+            for node in (reader, root)
+        )
+        return any(own.overlaps(view) for own, _ in writers[first:end])
 
     def _add(self, node: Node) -> None:
         if isinstance(node, Attending) or node.is_stored:
@@ -89,7 +92,7 @@ class Flow:
         for view in reads_of(node):
             earlier = self._writers.get(self.memories.key(view), [])
             for count, writer in enumerate(
-                each for own, each in earlier[::-1] if own.overlaps(view)
+                each for own, each in reversed(earlier) if own.overlaps(view)
             ):
                 is_whole = _defines_all(writer, view)
                 self._readers[writer].append(node)
