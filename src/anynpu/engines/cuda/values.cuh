@@ -57,9 +57,6 @@ INLINE T smaller(T a, T b) {
 INLINE float magnitude(float x) {
   return fabsf(x);
 }
-INLINE i64 magnitude(i64 x) {
-  return x < 0 ? -x : x;
-}
 
 // Kept in whole words, so that nothing waits for a load until an element is used.
 template <class T, int WIDTH>

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 import math
 from collections.abc import Iterator
 
@@ -29,6 +30,8 @@ _KEYS_AT_ONCE = 16  # they must lie in one block of the pool
 # A block reads this many bytes in one round trip, so smaller splits would only be more to merge.
 _SPLIT_BYTES = 2**16
 _MOST_SPLITS = 16
+# Of one key head. With room for more, one long sequence could keep all the other blocks waiting.
+_LARGEST_ITEM = 2**19
 
 
 def dense(launch: Launch, tape: Tape, processors: int) -> Iterator[Node]:
@@ -129,13 +132,18 @@ def _nodes(
 ) -> Iterator[Node]:
     """With too few heads for the processors, blocks take parts of the keys, which are merged."""
     size = stage.keys * (stage.key_size + stage.value_size) * stage.dtype.itemsize
-    splits = min(math.ceil(size / _SPLIT_BYTES), processors // stage.items, _MOST_SPLITS)
+    packs = stage.items // stage.sequences
+    is_shared_out = packs * _MOST_SPLITS * 3 >= processors or size <= _MOST_SPLITS * _LARGEST_ITEM
+    require(is_shared_out, "it has too few key heads to share out so long a context")
+    is_ragged = bool(stage.page) and size > _LARGEST_ITEM
+    most = _MOST_SPLITS if is_ragged else min(processors // stage.items, _MOST_SPLITS)
+    splits = min(math.ceil(size / _SPLIT_BYTES), most)
     if splits <= 1:
         yield Attending(stage, heads + others, [out], [*heads, out, *others])
         return
     parts = scratch(torch.float32, (splits, *out.sizes))
     logarithms = scratch(torch.float32, (splits, *out.sizes[:3], 1))
-    stage = dataclasses.replace(stage, splits=splits, out_strides=parts.strides[1:4])
+    stage = dataclasses.replace(stage, splits=splits, is_ragged=is_ragged)
     yield Attending(
         stage, heads + others, [parts, logarithms], [*heads, parts, *others, logarithms]
     )
@@ -150,4 +158,9 @@ def _nodes(
     weights = [apply(Op.EXP, each - highest) for each in each_split(logarithms)]
     total = functools.reduce(Term.__add__, weights)
     weighted = map(Term.__mul__, weights, each_split(parts))
+    if is_ragged:
+        are_unused = (apply(Op.EQUAL, each, form.NO_WEIGHT) for each in each_split(logarithms))
+        weighted = map(
+            functools.partial(apply, Op.SELECT), are_unused, itertools.repeat(0), weighted
+        )
     yield by_formula(out, functools.reduce(Term.__add__, weighted) * (1 / total))

@@ -17,6 +17,7 @@ from anynpu.fusion.form import Apply, Literal
 ALIGNMENT = 16  # of a vector, in bytes
 MOST_ROWS = 32  # of a product
 MOST_WEIGHTS = 4
+NO_WEIGHT = torch.finfo(torch.float32).min  # stands for the logarithm of 0
 MOST_WORDS = 255  # of a phase: one for each step, and one for each of its operands
 
 
@@ -175,8 +176,10 @@ class Attention:
     pool: int = 0  # the blocks
     table_strides: tuple[int, ...] = ()
     lengths: tuple[int, ...] | None = None  # with a table: None if they are an operand
-    # If above 1, `out` is float32 and has a further first axis, for these parts of the keys.
+    # If above 1, `out` is dense float32 with a further first axis, for these parts of the keys.
     splits: int = 1
+    # Each sequence uses only as many of those as its length calls for, and leaves the others' `out`.
+    is_ragged: bool = False
 
     @property
     def group(self) -> int:

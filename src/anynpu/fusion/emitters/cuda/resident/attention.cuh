@@ -20,7 +20,7 @@ struct Attention {
   static constexpr int PACKS = parts_of(GROUP, 8), ROWS = GROUP < 8 ? GROUP : 8;
   // As many times 16 keys as a warp has registers for.
   static constexpr int GROUPS = Warp::PIECES <= 8 ? 2 : 1;
-  // The logarithm of no weight. It is finite, so that two of them can be subtracted.
+  // form.NO_WEIGHT. It is finite, so that two of them can be subtracted.
   static constexpr float NOTHING = -3.4028235e38f;
 
   struct Partials {
@@ -37,6 +37,9 @@ struct Attention {
     INLINE int query(int row) const { return (pack * 8 + row) % A::QUERIES; }
     INLINE i64 offset(int row, i64 sequences, i64 heads, i64 queries) const {
       return sequence * sequences + head(row) * heads + query(row) * queries;
+    }
+    INLINE int among_splits(int row) const {
+      return ((split * A::SEQUENCES + sequence) * A::HEADS + head(row)) * A::QUERIES + query(row);
     }
   };
 
@@ -80,7 +83,7 @@ struct Attention {
     return loaded;
   }
 
-  INLINE static Warp attend(const AttentionOperands& given, Item item) {
+  INLINE static Warp attend(const AttentionOperands& given, Item item, int length, int splits) {
     Warp own;
     const T* query =
         static_cast<const T*>(given.query) +
@@ -91,8 +94,7 @@ struct Attention {
       if (exists) loaded = *reinterpret_cast<const Vector<T, 8>*>(query + Warp::key_channel(step));
       EACH(pair, 4) own.queries[step][pair] = loaded.words[pair];
     }
-    const int length = length_of(given, item.sequence);
-    const int share = parts_of(length, 16 * A::SPLITS) * 16;
+    const int share = parts_of(length, 16 * splits) * 16;
     const int end = min((item.split + 1) * share, length);
     int first = item.split * share + thread() / 32 * 16;
     _Pragma("unroll 1") for (; first < end; first += GROUPS * WARPS * 16) {
@@ -121,24 +123,43 @@ struct Attention {
         out += weight * partials.out[warp][row][channel];
       }
       out = total == 0 ? 0 : out / total;
-      const i64 at = item.offset(row, A::OUT_STRIDE_0, A::OUT_STRIDE_1, A::OUT_STRIDE_2);
       if constexpr (A::SPLITS == 1) {
+        const i64 at = item.offset(row, A::OUT_STRIDE_0, A::OUT_STRIDE_1, A::OUT_STRIDE_2);
         static_cast<T*>(given.out)[at + channel] = as<T>(out);
       } else {
-        const int query = (item.split * A::SEQUENCES * A::OUT_STRIDE_0 + at) / A::VALUE_SIZE;
+        const int query = item.among_splits(row);
         static_cast<float*>(given.out)[query * A::VALUE_SIZE + channel] = out;
         if (channel == 0) given.logarithms[query] = total == 0 ? NOTHING : top + logf(total);
       }
     }
   }
 
+  // The keys that each block would take if all took as many.
+  INLINE static float fair_share(const AttentionOperands& given) {
+    float total = 0;
+    for (int sequence = thread() % 32; sequence < A::SEQUENCES; sequence += 32) {
+      total += length_of(given, sequence);
+    }
+    EACH(bit, 5) total += __shfl_xor_sync(ALL_LANES, total, 1 << bit);
+    return fmaxf(total * (A::KEY_HEADS * PACKS) / BLOCKS, 1);
+  }
+
   INLINE static void run(Block& block, u32 rank, const AttentionOperands& given) {
     Partials& partials = *reinterpret_cast<Partials*>(block.shared.scratch);
     const int warp = thread() / 32, row = Warp::row();
-    for (int at = rank; at < A::SEQUENCES * A::KEY_HEADS * PACKS * A::SPLITS; at += BLOCKS) {
-      const int pack = at / A::SPLITS, head = pack / PACKS;
-      const Item item{head / A::KEY_HEADS, head % A::KEY_HEADS, pack % PACKS, at % A::SPLITS};
-      const Warp own = attend(given, item);
+    constexpr int OF_A_SPLIT = A::SEQUENCES * A::KEY_HEADS * PACKS;
+    const float splits_per_key = A::IS_RAGGED ? 1 / fair_share(given) : 0;
+    for (int at = rank; at < OF_A_SPLIT * A::SPLITS; at += BLOCKS) {
+      const int pack = at % OF_A_SPLIT, head = pack / PACKS;
+      const Item item{head / A::KEY_HEADS, head % A::KEY_HEADS, pack % PACKS, at / OF_A_SPLIT};
+      const int length = length_of(given, item.sequence);
+      const int splits =
+          A::IS_RAGGED ? min(max(int(length * splits_per_key + 0.5f), 1), A::SPLITS) : A::SPLITS;
+      if (item.split >= splits) {
+        if (item.has(thread())) given.logarithms[item.among_splits(thread())] = NOTHING;
+        continue;
+      }
+      const Warp own = attend(given, item, length, splits);
       block.sync();  // what was in the scratch memory has been read
       EACH(i, 2) EACH(step, Warp::VALUE_STEPS) {
         const int query = Warp::own_query(i), channel = Warp::value_channel(step);

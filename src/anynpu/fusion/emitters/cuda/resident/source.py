@@ -191,8 +191,8 @@ class _Source:
 
 
 def _shape(name: str, stage: form.Attention) -> str:
-    names = "sequences heads queries key_heads key_size value_size keys page pool splits".split()  # noqa: SIM905
-    sizes = {each.upper(): getattr(stage, each) for each in names}
+    names = "sequences heads queries key_heads key_size value_size keys page pool splits is_ragged".split()  # noqa: SIM905
+    sizes = {each.upper(): int(getattr(stage, each)) for each in names}
     strides = {
         f"{tensor.upper()}_STRIDE_{axis}": stride
         for tensor in ("query", "key", "value", "out", "bias", "table")
