@@ -6,8 +6,9 @@ rectangle's share of the gradients.
 """
 
 import functools
+import operator
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -19,6 +20,17 @@ from anynpu.ops.attention.spans import Span, spans_of, suits_pytorch
 from anynpu.ops.core import cpp
 
 
+def _fields(names: str) -> Callable[[Attention], tuple[Any, ...]]:
+    return operator.itemgetter(*map(Attention._fields.index, names.split()))
+
+
+_before_key_lengths = _fields("out lse query key value scale packed query_lengths")
+_after_key_lengths = _fields(
+    """key_limit block_table query_rope key_rope before after from_end hidden bias sinks key_scale
+    value_scale query_scale score_scale key_padding maxima totals bias_scale"""
+)
+
+
 def accepts(call: Attention) -> bool:
     return call.bands is None and not call.has_dropout
 
@@ -26,14 +38,7 @@ def accepts(call: Attention) -> bool:
 def attend(call: Attention) -> None:
     lengths = call.key_lengths
     on_host, on_device = ((), lengths) if isinstance(lengths, Tensor) else (lengths, None)
-    _operator()(
-        *(call.out, call.lse, call.query, call.key, call.value, call.scale),
-        *(call.packed, call.query_lengths, on_host, on_device, call.key_limit, call.block_table),
-        *(call.query_rope, call.key_rope, call.before, call.after, call.from_end),
-        *(call.hidden, call.bias, call.sinks, call.key_scale, call.value_scale),
-        *(call.query_scale, call.score_scale, call.key_padding),
-        *(call.maxima, call.totals, call.bias_scale),
-    )
+    _operator()(*_before_key_lengths(call), on_host, on_device, *_after_key_lengths(call))
 
 
 # With npu tensors, the core forwards the operator as one task, which needs no Python.
@@ -43,7 +48,8 @@ submit = attend
 @functools.cache
 def _operator() -> Callable[..., None]:
     cpp.load()
-    return torch.ops.anynpu.attend.default._op
+    # The usual entry first searches every argument and length for a `__torch_function__`.
+    return functools.partial(torch._C._dispatch_call_boxed, torch.ops.anynpu.attend.default._handle)
 
 
 class _Rectangle(NamedTuple):

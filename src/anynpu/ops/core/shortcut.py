@@ -6,8 +6,9 @@ That can be left out if it would change no argument, and nothing is watching for
 
 import enum
 import functools
-from collections.abc import Callable, Sequence
-from typing import Any
+import itertools
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,7 +16,7 @@ from torch._ops import OpOverload, OpOverloadPacket
 
 from anynpu.device.dynamo import never_compile
 
-Run = Callable[[tuple, dict[str, Any]], Any]
+Run = Callable[[tuple, dict[str, Any], Iterable[Any]], Any]
 # An argument's type, or for a list, the types of its elements.
 _Kind = type | frozenset[type]
 
@@ -32,7 +33,10 @@ _PYTHON_TYPES: dict[str, tuple[type, ...]] = {
 
 
 def offer(op: OpOverload, run: Run) -> None:
-    """Has `op`, and the packet of which it is an overload, call `run(args, kwargs)` if they may."""
+    """Has `op`, and the packet of which it is an overload, call `run` if they may.
+
+    It gets `args`, `kwargs`, and those of their values that are tensors or lists of them.
+    """
     for each, kind in ((op, _Overload), (op.overloadpacket, _Packet)):
         runs = vars(each).setdefault("_runs", {})
         runs[op] = run
@@ -40,14 +44,17 @@ def offer(op: OpOverload, run: Run) -> None:
         each.__class__ = kind
 
 
+class _Match(NamedTuple):
+    run: Run
+    holds_tensors: list[bool]  # for each value
+
+
 def _call(self: Any, /, *args: Any, **kwargs: Any) -> Any:
     if not _is_watched():
         values = (*args, *kwargs.values()) if kwargs else args
-        kinds: Sequence[_Kind] = tuple(map(type, values))
-        if list in kinds:
-            kinds = [frozenset(map(type, v)) if type(v) is list else type(v) for v in values]
-        if run := self._match(tuple(kwargs), *kinds):
-            return run(args, kwargs)
+        kinds = [frozenset(map(type, v)) if type(v) is list else type(v) for v in values]
+        if match := self._match(tuple(kwargs), *kinds):
+            return match.run(args, kwargs, itertools.compress(values, match.holds_tensors))
     return self._op(*args, **kwargs)
 
 
@@ -73,7 +80,7 @@ def _is_watched() -> bool:
     )
 
 
-def _match(runs: dict[OpOverload, Run], keywords: tuple[str, ...], *kinds: _Kind) -> Run | None:
+def _match(runs: dict[OpOverload, Run], keywords: tuple[str, ...], *kinds: _Kind) -> _Match | None:
     """The overload that declares the very types given."""
     count = len(kinds) - len(keywords)
     for op, run in runs.items():
@@ -87,8 +94,14 @@ def _match(runs: dict[OpOverload, Run], keywords: tuple[str, ...], *kinds: _Kind
             for each in arguments
         )
         if fits and not given and len(set(names)) == len(kinds):
-            return run
+            return _Match(run, list(map(_holds_tensors, kinds)))
     return None
+
+
+def _holds_tensors(kind: _Kind) -> bool:
+    return (
+        any(map(_holds_tensors, kind)) if isinstance(kind, frozenset) else issubclass(kind, Tensor)
+    )
 
 
 def _is(kind: _Kind, declared: Any) -> bool:

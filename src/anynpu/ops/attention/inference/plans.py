@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from anynpu.ops.attention.description import UNBOUNDED, Attention, memo_of, signature
@@ -27,6 +28,8 @@ _SOURCES = {
     "key_padding": "kv_padding_size",
 }
 _QUERY_LENGTHS, _KEY_LENGTHS = map(Attention._fields.index, ("query_lengths", "key_lengths"))
+# `as_strided` without the dispatcher or a check of bounds, as Inductor's code makes its views.
+_view = torch._C._dynamo.guards._reinterpret_tensor
 
 
 def attend(dialect: Dialect, values: Values, read: Callable[[Dialect, Values], Arguments]) -> None:
@@ -65,7 +68,7 @@ class _Plan:
                 if source is None or _start(source) != _start(view):
                     return None
                 is_same = (view.shape, view.stride()) == (source.shape, source.stride())
-                views.append((position, name, None if is_same else (view.shape, view.stride())))
+                views.append((position, name, None if is_same else _geometry(view)))
         return cls(dialect, shapes, values, call, allocates, views) if call.is_common else None
 
     def __init__(
@@ -81,7 +84,7 @@ class _Plan:
         self._fields = [None if isinstance(each, Tensor) else each for each in call]
         self._results, self._neighbours = [], []
         if allocates:
-            self._results = [(n, values[n].shape, values[n].dtype) for n in ("out", "lse")]
+            self._results = [(name, _hollow(values[name])) for name in ("out", "lse")]
         else:
             names = [
                 name for name in map(dialect.own_name, UNSHARED) if values.get(name) is not None
@@ -112,11 +115,20 @@ class _Plan:
         for name, low, high in self._neighbours:
             if low < values[name].data_ptr() - values["out"].data_ptr() < high:
                 return None
-        for name, shape, dtype in self._results:
-            values[name] = values["query"].new_empty(shape, dtype=dtype)
+        for name, like in self._results:
+            values[name] = torch.empty_like(like)
         for position, name, geometry in self._views:
-            fields[position] = values[name].as_strided(*geometry) if geometry else values[name]
+            fields[position] = _view(values[name], *geometry) if geometry else values[name]
         return Attention._make(fields)
+
+
+def _geometry(tensor: Tensor) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    return tuple(tensor.shape), tensor.stride()
+
+
+def _hollow(tensor: Tensor) -> Tensor:
+    """Has no memory, and serves only `empty_like`, which takes a third of `new_empty`'s time."""
+    return _view(tensor.new_empty(0), *_geometry(tensor))
 
 
 def _start(tensor: Tensor) -> tuple[Any, ...]:
