@@ -72,6 +72,31 @@ def test_a_list_that_is_changed_in_place_is_read_again(checked):
     second.check(*second.run(actual_seq_lengths=listed))
 
 
+@pytest.mark.parametrize("listed", [[17], [17, 17, 17, 1000]])
+def test_a_second_call_may_list_one_length_or_spare_ones(listed, checked):
+    call = Call(DECODE, [1] * 3, [17] * 3)
+    for _ in range(2):
+        call.check(*call.run(actual_seq_lengths_kv=listed))
+    assert len(checked) == 1
+
+
+def test_planned_results_are_new_and_like_the_first(checked):
+    call = alike(SMALL)[0]
+    keywords = call.on_npu()
+    for results in zip(*(call.operator(**keywords) for _ in range(3)), strict=True):
+        assert len({each.data_ptr() for each in results}) == 3
+        forms = {(t.shape, t.stride(), t.dtype, t.untyped_storage().nbytes()) for t in results}
+        assert len(forms) == 1
+
+
+def test_a_signature_tells_apart_all_but_addresses():
+    memory = torch.zeros(64, device="npu")
+    plain, moved = memory[:16].view(4, 4), memory[16:32].view(4, 4)
+    others = [plain.T, plain[:2], plain.view(torch.int32), memory[1:17].view(4, 4), plain.cpu()]
+    assert description.signature([plain]) == description.signature([moved])
+    assert len(set(description.signature([plain, torch._neg_view(plain), *others]))) == 7
+
+
 def test_a_tensor_that_was_both_key_and_value_need_not_stay_so(checked):
     for call in (alike(replace(SMALL, value_is_key=True))[0], alike(SMALL)[1]):
         call.check(*call.run())

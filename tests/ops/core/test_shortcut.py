@@ -33,6 +33,14 @@ def test_it_gives_what_the_dispatcher_does_without_it(case, monkeypatch):
     torch.testing.assert_close(case.on_npu().run(), expected, rtol=tolerance, atol=tolerance)
 
 
+def test_autograd_finds_a_tensor_in_a_list_or_a_keyword(x):
+    parts = [x, x.clone().requires_grad_()]
+    with_list = torch_npu.npu_attention_update([x[:, 0]] * 2, parts, 0)[0]
+    with_keyword = torch_npu.npu_rms_norm(x, gamma=torch.nn.Parameter(x[0]))[0]
+    assert with_list.requires_grad
+    assert with_keyword.requires_grad
+
+
 def test_other_types_are_converted_or_refused(x):
     assert torch.equal(torch_npu.npu_swiglu(x, np.int64(0)), torch_npu.npu_swiglu(x, 0))
     for call, message in [

@@ -96,6 +96,12 @@ class _Plan:
         self._names = dialect.own_name(lengths.QUERIES), dialect.own_name(lengths.KEYS)
         self._most_queries = min([UNBOUNDED, *(t.size(2) for t in tables if t is not None)])
         self._most_keys = call.key_limit if isinstance(call.key_lengths, tuple) else None
+        listed = values.get(self._names[1])
+        self._takes_keys_as_listed = (
+            isinstance(listed, list)
+            and len(listed) == len(call.query_lengths)
+            and (table is not None or not call.packed)
+        )
         self._last_queries: tuple[Any, tuple[int, ...]] = ((), ())
 
     def fill(self, values: Values) -> Attention | None:
@@ -108,10 +114,12 @@ class _Plan:
             self._last_queries = (listed and list(listed), queries)
         fields[_QUERY_LENGTHS] = queries
         if self._most_keys is not None:
-            keys = self._reader.keys(values.get(self._names[1]), len(queries))
-            if self._most_keys < self._reader.stored and max(keys) > self._most_keys:
+            keys = values.get(self._names[1])
+            if not self._takes_keys_as_listed:
+                keys = self._reader.keys(keys, len(queries))
+            if min(keys) < 0 or max(keys) > self._most_keys:
                 return None
-            fields[_KEY_LENGTHS] = keys
+            fields[_KEY_LENGTHS] = tuple(keys)
         for name, low, high in self._neighbours:
             if low < values[name].data_ptr() - values["out"].data_ptr() < high:
                 return None
