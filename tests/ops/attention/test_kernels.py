@@ -107,6 +107,14 @@ def mixed(form):
     return Call(form, [1] * len(keys) if form.decode else queries, keys)
 
 
+@pytest.mark.parametrize("pool", [0, 3, 4, 5])
+@pytest.mark.parametrize("group", [1, 4, 7])
+def test_decoding_with_many_key_heads(group, pool, verify):
+    """On cpu, tokens of so many bytes get short tiles, and each pool is prefetched in its order."""
+    form = replace(DECODE, heads=20 * group, kv_heads=20, block=48, pool=pool)
+    verify(Call(form, [1] * 5, [1, 16, 17, 49, 130]))
+
+
 @pytest.mark.parametrize("name", FORMS)
 def test_ragged_batch(name, seed, verify):
     """Whole prompts, later chunks of prompts, single tokens and empty sequences, shuffled."""

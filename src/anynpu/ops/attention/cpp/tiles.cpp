@@ -14,18 +14,12 @@ Cache::Cache(const View& view)
 
 const Tile& TileReader::read(const Problem& problem, const Cache& cache, const Sequence& sequence,
                              int64_t head, Range keys) {
-  const View &view = cache.view, &table = problem.block_table;
-  int64_t count = keys.size(), row = sequence.first_key + keys.begin;
-  int64_t column = table ? row / view.sizes[1] : 0;
-  row -= column * view.sizes[1];
-  for (int64_t done = 0; done < count; ++column, row = 0) {
-    int64_t block = table ? unaligned<int32_t>(table.at(sequence.index, column)) : sequence.entry;
-    const char* place = view.at(block, row, head);
-    int64_t end = std::min(count, done + view.sizes[1] - row), stride = view.strides[1];
-    for (; done < end; ++done, place += stride) tile_.heads[done] = place;
-  }
+  int64_t count = 0, stride = cache.view.strides[1];
+  for_each_page(problem, cache, sequence, head, keys, [&](const char* place, int64_t rows) {
+    for (; rows; --rows, place += stride) tile_.heads[count++] = place;
+  });
 
-  tile_.type = view.type;
+  tile_.type = cache.view.type;
   tile_.count = count;
   tile_.vectors = cache.vectors;
   tile_.offsets = cache.offsets.data();

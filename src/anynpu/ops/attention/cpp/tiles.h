@@ -26,6 +26,20 @@ void run_on_thread(const Problem& problem, const Task& task) {
   kernel->run(problem, task);
 }
 
+// Calls `function(start, count)` for each page's share of these keys. `start` is that of the head.
+void for_each_page(const Problem& problem, const Cache& cache, const Sequence& sequence,
+                   int64_t head, Range keys, auto function) {
+  const View &view = cache.view, &table = problem.block_table;
+  int64_t row = sequence.first_key + keys.begin, column = table ? row / view.sizes[1] : 0;
+  row -= column * view.sizes[1];
+  for (int64_t left = keys.size(); left; ++column, row = 0) {
+    int64_t block = table ? unaligned<int32_t>(table.at(sequence.index, column)) : sequence.entry;
+    int64_t count = std::min(left, view.sizes[1] - row);
+    function(view.at(block, row, head), count);
+    left -= count;
+  }
+}
+
 // One head of some consecutive keys, as whole vectors.
 struct Tile {
   c10::ScalarType type;
@@ -38,11 +52,15 @@ struct Tile {
 
   template <class T>
   Floats vector(int64_t key, int64_t index) const {
+#if defined(__AVX2__) && !defined(__AVX512F__)
+    // One shuffle, where `load` takes two instructions from the units that also multiply.
+    if constexpr (std::is_same_v<T, c10::BFloat16>) {
+      constexpr Bits kToHighHalves = Bits{0, 1, 2, 3, 4, 5, 6, 7} * 0x02020000 + 0x01008080;
+      __m256i twice = _mm256_broadcastsi128_si256(unaligned<__m128i>(at(key, index)));
+      return Floats(_mm256_shuffle_epi8(twice, __m256i(kToHighHalves)));
+    }
+#endif
     return load(reinterpret_cast<const T*>(at(key, index)));
-  }
-
-  void prefetch(int64_t key, int64_t index) const {
-    __builtin_prefetch(at(key, index), /*rw=*/0, /*locality=*/2);
   }
 };
 
