@@ -29,7 +29,7 @@ _SOURCES = {
 }
 _QUERY_LENGTHS, _KEY_LENGTHS = map(Attention._fields.index, ("query_lengths", "key_lengths"))
 # `as_strided` without the dispatcher or a check of bounds, as Inductor's code makes its views.
-_view = torch._C._dynamo.guards._reinterpret_tensor
+_view = torch._C._dynamo.guards._reinterpret_tensor  # type: ignore[attr-defined]
 
 
 def attend(dialect: Dialect, values: Values, read: Callable[[Dialect, Values], Arguments]) -> None:
@@ -114,7 +114,7 @@ class _Plan:
             self._last_queries = (listed and list(listed), queries)
         fields[_QUERY_LENGTHS] = queries
         if self._most_keys is not None:
-            keys = values.get(self._names[1])
+            keys: Any = values.get(self._names[1])
             if not self._takes_keys_as_listed:
                 keys = self._reader.keys(keys, len(queries))
             if min(keys) < 0 or max(keys) > self._most_keys:
