@@ -23,7 +23,7 @@ _FLAGS = """
 
 
 def kernels(source, *names):
-    """Each takes its blocks and threads, its packed arguments, and whether to run them backwards."""
+    """Each takes its blocks and threads, its packed arguments, and whether to go backwards."""
     text = source + "".join(_ENTRY.format(name=each) for each in names)
     library = ctypes.CDLL(str(cache.stored((text, _FLAGS), ".so", lambda: _compile(text))))
     return [library[f"launch_{each}"] for each in names]

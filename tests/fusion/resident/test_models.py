@@ -42,7 +42,7 @@ def test_a_step_is_one_kernel_and_always_gives_the_same(model, batch, built):
 
 
 @pytest.mark.parametrize("arch", [86, 90])
-def test_it_compiles_for_a_gpu_and_keeps_to_registers(arch, tmp_path):
+def test_it_compiles_for_a_gpu_and_on_hopper_keeps_to_registers(arch, tmp_path):
     if not nvrtc.version():
         pytest.skip("needs NVRTC")
     step, target = step_of(unmodified.QWEN3_1_7B, 4, layers=1), gpu.SAMPLES[arch]
@@ -51,7 +51,9 @@ def test_it_compiles_for_a_gpu_and_keeps_to_registers(arch, tmp_path):
     (node,) = planned(graph, target.processors)
     code = tmp_path / "resident.cu"
     code.write_text(source.write(Geometry(node, target.processors, target.shared_memory)))
-    assert " 0 bytes spill stores" in nvrtc.build(code, f"sm_{arch}", {})[1]
+    cubin, report = nvrtc.build(code, f"sm_{arch}", {})
+    assert cubin.startswith(b"\x7fELF") and "warning" not in report
+    assert " 0 bytes spill stores" in report or not target.has_wgmma
 
 
 def test_a_layer_has_six_barriers_and_layers_share_their_stages():

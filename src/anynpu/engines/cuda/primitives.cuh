@@ -159,8 +159,8 @@ struct alignas(16) Rows {
 };
 
 // A whole warp calls these. Weights are read once, so they are the first to leave the L2 cache.
-constexpr u64 EVICT_FIRST = 0x12F0000000000000, EVICT_NORMAL = 0x1000000000000000;
 #if HAS_BULK_COPIES
+constexpr u64 EVICT_FIRST = 0x12F0000000000000, EVICT_NORMAL = 0x1000000000000000;
 constexpr int ARRIVALS_OF_A_COPY = 1;
 
 // With `lane == 0`, the compiler would loop over the lanes around each bulk instruction.

@@ -178,7 +178,7 @@ class Attention:
     lengths: tuple[int, ...] | None = None  # with a table: None if they are an operand
     # If above 1, `out` is dense float32 with a further first axis, for these parts of the keys.
     splits: int = 1
-    # Each sequence uses only as many of those as its length calls for, and leaves the others' `out`.
+    # Each sequence uses only as many of those as its length calls for. The rest have no `out`.
     is_ragged: bool = False
 
     @property

@@ -191,8 +191,7 @@ class _Source:
 
 
 def _shape(name: str, stage: form.Attention) -> str:
-    names = "sequences heads queries key_heads key_size value_size keys page pool splits is_ragged".split()  # noqa: SIM905
-    sizes = {each.upper(): int(getattr(stage, each)) for each in names}
+    sizes = {name.upper(): int(x) for name, x in vars(stage).items() if isinstance(x, int)}
     strides = {
         f"{tensor.upper()}_STRIDE_{axis}": stride
         for tensor in ("query", "key", "value", "out", "bias", "table")
