@@ -79,14 +79,13 @@ def decode_step(
     prompt = torch.randint(vocabulary, (batch, context - 1)).to(device)
     model(input_ids=prompt, past_key_values=cache, logits_to_keep=1)
     token = torch.randint(vocabulary, (batch, 1)).to(device)
-    lengths = torch.full((len(cache.layers),), context - 1, device=device)
-    for layer, length in zip(cache.layers, lengths, strict=True):
-        layer.cumulative_length = length  # so that one kernel rewinds them all
+    lengths = [layer.cumulative_length for layer in cache.layers]
+    starts = [each.clone() for each in lengths]
     forward = transform(model) if transform else model
 
     @torch.no_grad()
     def step() -> Tensor:
-        lengths.fill_(context - 1)
+        torch._foreach_copy_(lengths, starts)  # one kernel rewinds every layer
         return forward(input_ids=token, past_key_values=cache).logits
 
     return step

@@ -31,7 +31,8 @@ def uncompiled(monkeypatch):
 
 @pytest.fixture
 def gemv(monkeypatch, uncompiled):
-    """The cuda engine's GEMV. On cpu it runs in Triton's interpreter."""
+    """The cuda engine's GEMV, and no resident kernel. On cpu it runs in Triton's interpreter."""
+    monkeypatch.setattr(contract.emitter(), "resident_blocks", lambda _: 0)
     if anynpu.engine_name() == "cuda":
         return
     from anynpu.compiler.user_kernels import interpreter

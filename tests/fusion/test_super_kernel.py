@@ -420,7 +420,7 @@ def test_runs_that_fail_to_build_stay_with_one_warning(monkeypatch):
     x = randn(8)
     graph, result = capture(step)
     monkeypatch.setattr(contract.emitter(), "build", fussy)
-    with pytest.warns(UserWarning, match="1 of its kernels.*aten::sin at.*no sines") as caught:
+    with pytest.warns(UserWarning, match="2 of its kernels.*aten::sin at.*no sines") as caught:
         graph.super_kernel_optimize()
     assert [each.filename for each in caught] == [__file__]
     assert outline(graph) == "sin cos cumsum sin exp cumsum [tanh neg]"

@@ -36,7 +36,8 @@ def test_a_step_is_one_kernel_and_always_gives_the_same(model, batch, built):
     logits.zero_()
     graph.replay()
 
-    assert len(tasks(graph)) == len(built) == 1, tasks(graph)
+    assert [each["name"] for each in tasks(graph)] == ["aten::_foreach_copy_", "super_kernel_0"]
+    assert len(built) == 1
     assert error(first, expected) < 0.01
     assert torch.equal(logits, first)
 
@@ -53,6 +54,7 @@ def test_it_compiles_for_a_gpu_and_on_hopper_keeps_to_registers(arch, tmp_path):
     code.write_text(source.write(Geometry(node, target.processors, target.shared_memory)))
     cubin, report = nvrtc.build(code, f"sm_{arch}", {})
     assert cubin.startswith(b"\x7fELF") and "warning" not in report
+    assert report.count("Function properties") == 1  # a call would put the block in local memory
     assert " 0 bytes spill stores" in report or not target.has_wgmma
 
 

@@ -1,4 +1,4 @@
-"""The CUDA kernel for decoding. On cpu it is emulated, and a Hopper GPU also runs it."""
+"""The CUDA kernel for decoding from an int8 cache. On cpu it is emulated."""
 
 import functools
 from dataclasses import replace
@@ -14,11 +14,13 @@ from anynpu.ops.attention import decode, launch
 from ...engines import emulator
 from .calls import Call, Form
 
-PAGED = Form(dtype=torch.bfloat16, heads=8, kv_heads=2, size=128, pool=3, block=48, mode=3)
+PAGED = Form(dtype=torch.bfloat16, heads=8, kv_heads=2, size=128, pool=3, block=48, mode=3, bits=8)
 FORMS = {
     "packed": PAGED,
-    "groups of 11, heads of 72": replace(PAGED, dtype=torch.float16, heads=11, kv_heads=1, size=72),
-    "int8 in runs": replace(PAGED, layout="BNSD", decode=True, mode=0, bits=8, pool=5, block=32),
+    "groups of 11, heads of 80": replace(PAGED, dtype=torch.float16, heads=11, kv_heads=1, size=80),
+    "in runs, one scale": replace(
+        PAGED, layout="BNSD", decode=True, mode=0, pool=5, block=32, grains=("tensor", "tensor")
+    ),
 }
 # Whole in a range, in many, empty, and more than a lane for each.
 KEYS = [301, 0, 16, 1, 47, *[3] * 30, 130]
@@ -81,7 +83,14 @@ def test_a_block_outside_the_pool_is_reported(block, served):
 
 @pytest.mark.parametrize(
     "changes",
-    [{"size": 256}, {"size": 68}, {"block": 8}, {"sinks": True}, {"mode": 4, "window": (9, 0)}],
+    [
+        {"size": 256},
+        {"size": 72},
+        {"bits": None},
+        {"block": 8},
+        {"sinks": True},
+        {"mode": 4, "window": (9, 0)},
+    ],
     ids=str,
 )
 def test_what_it_leaves_to_triton(changes, served):
@@ -90,8 +99,7 @@ def test_what_it_leaves_to_triton(changes, served):
     assert not served
 
 
-@pytest.mark.parametrize("name", ["packed", "int8 in runs"])
-def test_it_compiles_with_no_spills(name, served):
-    Call(FORMS[name], [1], [1]).run()
+def test_it_compiles_with_no_spills(served):
+    Call(PAGED, [1], [1]).run()
     report = nvrtc.build(nvrtc.stored(decode.source_of(served[0])), "sm_90", {})[1]
     assert report.count(" 0 bytes spill stores") == 2

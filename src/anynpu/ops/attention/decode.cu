@@ -1,4 +1,5 @@
-// Paged attention of one query for each sequence. decode.py's `Form` defines the names in capitals.
+// Attention of one query for each sequence, on a paged int8 cache. decode.py's `Form` defines the
+// names in capitals.
 //
 // A *step* is 16 keys. The steps of all sequences, end to end, are cut into equal *ranges*, on the
 // device, so a captured launch suits whatever lengths it later finds. A warp takes one range of one
@@ -8,7 +9,7 @@
 constexpr int PACKS = parts_of(GROUP, 8), HEADS = KEY_HEADS * GROUP;
 constexpr int FEWEST_STEPS = 2;  // in a range
 
-using Warp = WarpAttention<OPERAND, STORED, KEY_SIZE, VALUE_SIZE>;
+using Warp = WarpAttention<f16, i8, KEY_SIZE, VALUE_SIZE>;
 
 template <class T>
 struct ByHead {
@@ -33,7 +34,7 @@ struct Arguments {
   ByHead<const TYPE> query;
   ByHead<TYPE> out;
   ByHead<float> lse;                           // or null
-  ByHead<const STORED> key, value;             // by block and key head
+  ByHead<const i8> key, value;                 // by block and key head
   ByHead<const SCALE> key_scale, value_scale;  // by key head and channel
   const int *lengths, *table;
   Slots* slots;
@@ -100,12 +101,12 @@ template <int SIZE, int ROW, int RUN, int APART, bool ARE_VALUES>
 struct Panel {
   static constexpr u32 IN_A_ROW = SIZE / Warp::WIDTH, IN_A_RUN = RUN / Warp::WIDTH;
 
-  uint4 vectors[16][parts_of(IN_A_ROW, 8) * 8];
+  uint4 vectors[16][8];
 
   INLINE uint4& at(u32 key, u32 vector) {
     return vectors[key][vector ^ (ARE_VALUES ? key & 6 : key % 2 * 4)];
   }
-  INLINE void start(const STORED* from, int keys) {
+  INLINE void start(const i8* from, int keys) {
     EACH(turn, parts_of(16 * IN_A_ROW, 32)) {
       const u32 own = turn * 32 + thread() % 32;
       const u32 run = own / IN_A_RUN / 16, key = own / IN_A_RUN % 16, vector = own % IN_A_RUN;
@@ -123,7 +124,6 @@ struct Stage {
   Panel<KEY_SIZE, KEY_ROW, KEY_RUN, KEY_APART, false> keys;
   Panel<VALUE_SIZE, VALUE_ROW, VALUE_RUN, VALUE_APART, true> values;
 };
-static_assert(sizeof(Stage) == STAGE_BYTES);
 
 // Runs STAGES steps ahead of the products.
 struct Copier {
@@ -145,24 +145,22 @@ struct Copier {
   }
 };
 
-// Of a lane's channels of integer keys or values.
+// Of a lane's channels of keys or values.
 template <int STEPS, int SIZE>
 struct Scales {
   SCALE of[STEPS][Warp::WIDTH];
 
   template <class First>
   INLINE Scales(ByHead<const SCALE> scales, int key_head, First first_channel) {
-    if constexpr (IS_SCALED) {
-      EACH(step, STEPS) EACH(i, Warp::WIDTH) {
-        of[step][i] = *scales.at(key_head, min(first_channel(step) + i, SIZE - 1));
-      }
+    EACH(step, STEPS) EACH(i, Warp::WIDTH) {
+      of[step][i] = *scales.at(key_head, min(first_channel(step) + i, SIZE - 1));
     }
   }
-  INLINE float operator()(int step, int i) const { return IS_SCALED ? widen(of[step][i]) : 1; }
+  INLINE float operator()(int step, int i) const { return widen(of[step][i]); }
 };
 using KeyScales = Scales<Warp::KEY_STEPS, KEY_SIZE>;
 
-// Returns the factor of its scores. Queries are fewer than integer keys, so they take the scales,
+// Returns the factor of its scores. Queries are fewer than keys, so they take the scales,
 // and are then brought into the range of f16.
 INLINE float read_query(Warp& own, const TYPE* query, const KeyScales& scales) {
   using Loaded = Vector<TYPE, Warp::WIDTH>;
@@ -172,11 +170,9 @@ INLINE float read_query(Warp& own, const TYPE* query, const KeyScales& scales) {
     if (channel < KEY_SIZE) loaded[step] = *reinterpret_cast<const Loaded*>(query + channel);
   }
   auto scaled = [&](int step, int i) { return widen(loaded[step].get(i)) * scales(step, i); };
-  float norm = IS_SCALED ? 1e-30f : 1;
-  if constexpr (IS_SCALED) {
-    EACH(step, Warp::KEY_STEPS) EACH(i, Warp::WIDTH) norm = fmaxf(norm, fabsf(scaled(step, i)));
-    EACH(bit, 2) norm = fmaxf(norm, __shfl_xor_sync(ALL_LANES, norm, 1 << bit));
-  }
+  float norm = 1e-30f;
+  EACH(step, Warp::KEY_STEPS) EACH(i, Warp::WIDTH) norm = fmaxf(norm, fabsf(scaled(step, i)));
+  EACH(bit, 2) norm = fmaxf(norm, __shfl_xor_sync(ALL_LANES, norm, 1 << bit));
   const float inverse = 1 / norm;
   EACH(step, Warp::KEY_STEPS) EACH(pair, Warp::PAIRS) {
     own.queries[step][pair] = Warp::paired(scaled(step, Warp::in_pair(pair, 0)) * inverse,

@@ -1,4 +1,7 @@
-"""Plans and launches decode.cu: paged attention of one query for each sequence, on Hopper GPUs."""
+"""Plans and launches decode.cu: decoding from a paged int8 cache, on Hopper GPUs.
+
+Triton's kernel is bound by widening the integers. On 16-bit caches it is as fast as this design.
+"""
 
 import functools
 import math
@@ -17,10 +20,10 @@ from anynpu.ops.attention.items import Sequences
 WARP_SOURCE = Path(__file__).with_name("warp.cuh")
 _SOURCE = Path(__file__).with_suffix(".cu")
 _ARGUMENTS = struct.Struct("=" + "Q2q" * 7 + "6Qq5if")
-_SERVED = {"out", "lse", "query", "key", "value", "key_lengths", "block_table"}
-_SCALES = {"key_scale", "value_scale"}
+_NEEDED = {"out", "query", "key", "value", "key_scale", "value_scale", "block_table"}
 _WARPS, _KEYS_IN_A_STEP, _LARGEST_HEAD, _VECTOR = 8, 16, 128, 16
-_SHARED_BYTES, _MERGED_BYTES = 192 * 1024, 24
+_STAGES, _MERGED_BYTES = 3, 24
+_SHARED_BYTES = _WARPS * _STAGES * _KEYS_IN_A_STEP * 2 * _LARGEST_HEAD
 # Each warp sums the lengths of all sequences, in 32 bits.
 _MOST_SEQUENCES, _MOST_KEYS = 1024, 2**24
 
@@ -29,13 +32,9 @@ class Form(NamedTuple):
     """What the kernel is compiled for. A head lies in runs, which are `APART` elements apart."""
 
     TYPE: str
-    STORED: str
-    OPERAND: str
     SCALE: str
-    IS_SCALED: int
     WARPS: int
     STAGES: int
-    STAGE_BYTES: int
     KEY_HEADS: int
     GROUP: int
     PAGE: int
@@ -104,39 +103,27 @@ def _by_head(tensor: Tensor | None, outer: int, inner: int) -> tuple[int, int, i
 def _form_of(call: Attention) -> Form | None:
     """None if the kernel cannot serve calls of this signature."""
     given = {name for name, each in call._asdict().items() if isinstance(each, Tensor)}
-    query, key, value, scale = call.query, call.key, call.value, call.key_scale
-    is_scaled = key.dtype == torch.int8
+    if given - {"lse", "key_lengths"} != _NEEDED:
+        return None
+    assert (
+        call.block_table is not None and call.key_scale is not None and call.value_scale is not None
+    )
+    query, key, value = call.query, call.key, call.value
     if not (
-        given - _SERVED == (_SCALES if is_scaled else set())
-        and call.block_table is not None
+        key.dtype == value.dtype == torch.int8
+        and query.dtype == call.out.dtype in (torch.bfloat16, torch.float16)
+        and call.key_scale.dtype == call.value_scale.dtype
         and key.size(1) % _KEYS_IN_A_STEP == 0
         and call.block_table.size(0) <= _MOST_SEQUENCES
         and (call.packed or query.size(1) == 1)
-        and query.dtype == call.out.dtype in (torch.bfloat16, torch.float16)
-        and key.dtype == value.dtype
         and all(map(_has_vectors, (query, key, value, call.out)))
-        and (
-            scale is None
-            or (call.value_scale is not None and scale.dtype == call.value_scale.dtype)
-        )
         and gpu.of(query.device).has_wgmma
         and nvrtc.version()
     ):
         return None
-    lines = (math.ceil(each.size(3) * key.element_size() / 128) for each in (query, call.out))
-    stage_bytes = _KEYS_IN_A_STEP * 128 * sum(lines)
-    return Form(
-        *(nvrtc.TYPES[each] for each in (query.dtype, key.dtype)),  # type: ignore[call-arg]
-        nvrtc.TYPES[torch.float16 if is_scaled else query.dtype],
-        nvrtc.TYPES[query.dtype if scale is None else scale.dtype],
-        int(is_scaled),
-        _WARPS,
-        _SHARED_BYTES // (_WARPS * stage_bytes),
-        stage_bytes,
-        *(key.size(2), query.size(2) // key.size(2), key.size(1)),
-        *_runs(key),
-        *_runs(value),
-    )
+    heads = key.size(2), query.size(2) // key.size(2), key.size(1)
+    types = nvrtc.TYPES[query.dtype], nvrtc.TYPES[call.key_scale.dtype]
+    return Form(*types, _WARPS, _STAGES, *heads, *_runs(key), *_runs(value))
 
 
 def _runs(pool: Tensor) -> tuple[int, int, int, int]:

@@ -62,19 +62,18 @@ struct Block {
   }
   INLINE static void sync() { sync_first_threads<THREADS>(); }
 
-  INLINE Turn take_slot() {
-    const Turn taken = ring;
-    wait_until([&] { return shared.full[taken.slot].is_over(taken.lap); });
-    ring.advance();
-    return taken;
+  INLINE const char* take_slot() {
+    wait_until([&] { return shared.full[ring.slot].is_over(ring.lap); });
+    return shared.ring[ring.slot];
   }
   // `loaded` depends on every load from the slot. The signal is made to depend on it in turn: it
   // would otherwise overtake loads that wait behind global ones, and the next copy would beat them.
-  INLINE void release_slot(Turn taken, u32 loaded) {
+  INLINE void release_slot(u32 loaded) {
     const u32 zero = loaded & u32(reinterpret_cast<u64>(arguments.origin));
     __syncwarp();
-    if (thread() % 32 == 0) shared.empty[taken.slot + zero].arrive();
+    if (thread() % 32 == 0) shared.empty[ring.slot + zero].arrive();
     if (thread() == 0) count(shared.taken);
+    ring.advance();
   }
 };
 
@@ -144,7 +143,8 @@ INLINE void wait_past(u32& counter, int number, int& seen) {
 }
 
 // Reads are paced to just below what memory can deliver. Any faster, and they would queue up in
-// front of the loads and barriers that the computing warps are waiting for.
+// front of the loads that the computing warps are waiting for. A barrier waits for the longest
+// queue of all, so during one they slow down further.
 INLINE void fetch(const Arguments& arguments, Shared& shared) {
   int fetched = 0, taken = 0;
   u32 last = nanoseconds(), pause = 0;
@@ -182,9 +182,10 @@ INLINE void copy_weights(const Arguments& arguments, Shared& shared) {
   finish_copies();
 }
 
-// `run_steps` takes the block, whose record it works through.
-template <class Steps>
-INLINE void run_phases(const Arguments& arguments, Steps run_steps) {
+// Works through the block's record. It is generated.
+INLINE void run_steps(Block& block);
+
+INLINE void run_phases(const Arguments& arguments) {
   Shared& shared = *reinterpret_cast<Shared*>(shared_memory());
   if (threadIdx.x < SLOTS) {
     shared.full[threadIdx.x].init(ARRIVALS_OF_A_COPY);

@@ -44,44 +44,35 @@ struct Product {
     return x;
   }
 
-  // One slot's work is a chain of latencies, so a warp takes two at once, if there are two.
-  template <int MOST>
-  INLINE static void add_slots(Block& block, const Chunk& x, int chunk, int count, Sum (*sums)[4]) {
-    Turn turns[MOST];
-    EACH(i, MOST) turns[i] = i < count ? block.take_slot() : turns[0];
-    uint4 weights[MOST][STEPS] = {};
+  INLINE static void add_slot(Block& block, const Chunk& x, int chunk, Sum (&sums)[4]) {
+    const char* slot = block.take_slot() + thread() % 32 / 4 * PITCH;
+    uint4 weights[STEPS] = {};
+    EACH(step, STEPS) {
+      if (!exists(chunk, step)) continue;
+      weights[step] = *reinterpret_cast<const uint4*>(slot + own_byte(step));
+    }
+    Sum others[4] = {};  // a second chain, so that each `mma` waits for fewer
     u32 loaded = 0;
-    EACH(step, STEPS) EACH(i, MOST) {
-      const char* from =
-          block.shared.ring[turns[i].slot] + thread() % 32 / 4 * PITCH + own_byte(step);
-      if (exists(chunk, step)) weights[i][step] = *reinterpret_cast<const uint4*>(from);
-      loaded ^= weights[i][step].x;
+    EACH(step, STEPS) {
+      const uint4 top = x.bands[step][0], bottom = x.bands[step][1], w = weights[step];
+      mma(T(), sums, {top.x, bottom.x, top.y, bottom.y}, w.x, w.y);
+      mma(T(), others, {top.z, bottom.z, top.w, bottom.w}, w.z, w.w);
+      loaded ^= w.x;
     }
-    EACH(i, MOST) if (i < count) block.release_slot(turns[i], loaded);
-    Sum others[MOST][4] = {};  // a second chain, so that each `mma` waits for fewer
-    EACH(step, STEPS) EACH(i, MOST) {
-      const uint4 top = x.bands[step][0], bottom = x.bands[step][1], w = weights[i][step];
-      mma(T(), sums[i], {top.x, bottom.x, top.y, bottom.y}, w.x, w.y);
-      mma(T(), others[i], {top.z, bottom.z, top.w, bottom.w}, w.z, w.w);
-    }
-    EACH(i, MOST) EACH(at, 4) sums[i][at] += others[i][at];
+    block.release_slot(loaded);
+    EACH(i, 4) sums[i] += others[i];
   }
 
   // `stride` is in bytes. The pass has `columns` columns, or COLUMNS if that is fewer.
   INLINE static void multiply(Block& block, const char* rows, i64 stride, int columns) {
-    Sum sums[TILES * WEIGHTS][4] = {};
-    const int slots = parts_of(columns, TILE) * WEIGHTS;  // of a chunk
+    Sum sums[TILES][WEIGHTS][4] = {};
     Chunk next = load(rows, stride, 0);
     _Pragma("unroll 1") for (int chunk = 0; chunk < CHUNKS; ++chunk) {
       const Chunk x = next;
       if (chunk + 1 < CHUNKS) next = load(rows, stride, chunk + 1);
-      UNROLL for (int first = 0; first < TILES * WEIGHTS; first += 2) {
-        if (first >= slots) break;
-        if (first + 1 < TILES * WEIGHTS) {
-          add_slots<2>(block, x, chunk, slots - first, sums + first);
-        } else {
-          add_slots<1>(block, x, chunk, 1, sums + first);
-        }
+      EACH(tile, TILES) {
+        if (tile * TILE >= columns) break;
+        EACH(weights, WEIGHTS) add_slot(block, x, chunk, sums[tile][weights]);
       }
     }
     block.sync();  // the last pass's parts have been read
@@ -89,8 +80,7 @@ struct Product {
       const int row = own_row() + band * 8, column = tile * TILE + thread() % 4 * 2;
       if (row >= ROWS) break;
       EACH(i, 2)
-      parts(block)[own_part()][weights][row][column + i] =
-          sums[tile * WEIGHTS + weights][band * 2 + i];
+      parts(block)[own_part()][weights][row][column + i] = sums[tile][weights][band * 2 + i];
     }
     block.sync();
   }

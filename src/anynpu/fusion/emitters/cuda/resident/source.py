@@ -24,16 +24,18 @@ _HEADERS = [
 _KERNEL = """\
 static_assert(sizeof(Shared) <= {shared_memory});
 
+INLINE void run_steps(Block& block) {{
+  for (const u64* operands = block.shared.record; const u64 step = *operands++;) {{
+    const u32 rank = (blockIdx.x + BLOCKS - u32(step >> 32)) % BLOCKS;
+    switch (u32(step)) {{
+      {cases}
+    }}
+  }}
+}}
+
 extern "C" __global__ void __launch_bounds__({threads}, 1)
     {name}(const __grid_constant__ Arguments arguments) {{
-  run_phases(arguments, [](Block& block) {{
-    for (const u64* operands = block.shared.record; const u64 step = *operands++;) {{
-      const u32 rank = (blockIdx.x + BLOCKS - u32(step >> 32)) % BLOCKS;
-      switch (u32(step)) {{
-        {cases}
-      }}
-    }}
-  }});
+  run_phases(arguments);
 }}
 """
 
@@ -82,7 +84,7 @@ class _Source:
                     threads=geometry.ALL_THREADS,
                     shared_memory=layout.shared_memory,
                     name=NAME,
-                    cases="\n        ".join(cases),
+                    cases="\n      ".join(cases),
                 ),
             ]
         )
