@@ -89,6 +89,9 @@ PLANS = {
         _TWO_RANKS | {"enable_expert_parallel": True},
     ),
     "serve": Script("`vllm serve` SmolLM2-135M-Instruct: chat, streaming", "server"),
+    "token-time": Script(
+        "A token of SmolLM2-135M-Instruct, without and with the super kernel", "token_time"
+    ),
     "unit-tests": Script(
         "Its unit tests of attention, compilation, ops, quantization", "unit_tests"
     ),

@@ -19,7 +19,7 @@ from programs.serving import models
 from programs.serving.cases import Engine
 
 CHUNK = 128  # tokens in a step, and in a block of the cache
-_SMALL = {
+SMALL = {
     "max_model_len": 512,
     "max_num_seqs": 4,
     "max_num_batched_tokens": CHUNK,
@@ -31,7 +31,7 @@ _SMALL = {
 
 def run(plan: Engine, folder: Path) -> str:
     reference = models.build(plan.model, folder)
-    options = {name: value for name, value in (_SMALL | plan.options).items() if value is not None}
+    options = {name: value for name, value in (SMALL | plan.options).items() if value is not None}
     if is_quantized := "quantization" in options:
         models.quantize(reference, folder)
     trial = Trial(LLM(str(folder), **options), reference, folder, 0.5 if is_quantized else 0.1)
