@@ -102,9 +102,8 @@ class _Optimizer:
         joined, step = groups.Joined(span, self._tape), span[-1][1]
 
         def takes_all(kernels: dict[Launch, Fused]) -> bool:
-            return {x for unit in kernels.values() for x in unit.members}.issuperset(
-                joined.of_groups
-            )
+            members = {member for unit in kernels.values() for member in unit.members}
+            return members.issuperset(joined.of_groups)
 
         kernels = self._resident_kernels(joined.launches, step)
         if not (takes_all(kernels) and takes_all(kernels := self._buildable(kernels))):

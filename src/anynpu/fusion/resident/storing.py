@@ -96,9 +96,8 @@ class Flow:
             self.stored.add(node)
         for view in reads_of(node):
             earlier = self._writers.get(self.memories.key(view), [])
-            for count, writer in enumerate(
-                each for own, each in reversed(earlier) if own.overlaps(view)
-            ):
+            writers = (each for own, each in reversed(earlier) if own.overlaps(view))
+            for count, writer in enumerate(writers):
                 is_whole = _defines_all(writer, view)
                 self._readers[writer].append(node)
                 if is_whole and not count and isinstance(node, Definition):

@@ -69,9 +69,8 @@ def arguments(
     workspace = tensors[0].new_empty(node.workspace, dtype=torch.uint8)
 
     def address(place: form.Place) -> int:
-        return (
-            workspace if place.tensor is None else tensors[place.tensor]
-        ).data_ptr() + place.offset
+        memory = workspace if place.tensor is None else tensors[place.tensor]
+        return memory.data_ptr() + place.offset
 
     reads = tables.reads(layout, address)
     made = tables.records(layout, address), reads, np.zeros(16, np.uint64)
