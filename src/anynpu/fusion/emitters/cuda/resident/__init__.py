@@ -22,9 +22,9 @@ from anynpu.fusion.resident import form
 from anynpu.native import core
 
 _SHARED_BYTES = 227 * 1024
-_PACE = 0.91  # of the memory's peak
-_PACE_AT_A_BARRIER = 0.45
-_LOOKAHEAD_SHARE = 0.2  # of the L2 cache
+_PACE = 0.93  # of the memory's peak
+_PACE_AT_A_BARRIER = 0.37
+_LOOKAHEAD_SHARE = 0.1  # of the L2 cache
 
 
 class Pace(NamedTuple):
