@@ -144,6 +144,23 @@ def test_a_bad_index_is_an_error_and_writes_nothing(built):
     assert built and torch.equal(cache, before)
 
 
+def test_moves_keep_their_bits_and_check_an_index_that_they_do_not_need(built):
+    bits = torch.arange(0x7C01, 0x7C11, dtype=torch.int16).npu()  # each is a NaN
+    x, index = bits.view(HALF), torch.tensor([2]).npu()
+
+    def move():
+        return torch.cat([x[8:], x[:8]]), x.expand(3, 16).index_select(0, index)
+
+    graph, (turned, row) = replayed(after_a_product(move))
+    assert outline(graph) == "[mm cat index_select]"
+    assert torch.equal(turned.view(torch.int16), bits.roll(8))
+    assert torch.equal(row[0].view(torch.int16), bits)
+    index.fill_(3)
+    with pytest.raises(RuntimeError, match="index 3 is out of range"):
+        graph.replay()
+        npu.synchronize()
+
+
 def test_extreme_values_and_integers_are_as_in_eager_code(built):
     x = torch.tensor(
         [0.0, -0.0, torch.inf, -torch.inf, torch.nan, 2.5, -3.5, 6e4], dtype=HALF

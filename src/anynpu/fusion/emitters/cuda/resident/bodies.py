@@ -105,10 +105,13 @@ class Writer:
     def store(
         self, to: str, target: form.Operand, index: Index, condition: int | None
     ) -> list[str]:
-        result, width, name = self._spell(self._body.result), self._body.width, TYPES[target.dtype]
+        for position, each in enumerate(self._body.values):
+            if isinstance(each, form.Checked):  # also one that an expanded table has no use for
+                self._spell(position)
+        width, name = self._body.width, TYPES[target.dtype]
+        value = self._as_stored(self._body.result, target.dtype)
         guards = [] if condition is None else [self._spell(condition)]
         guard = " && ".join(["at[r].is_own", *(each.text for each in guards)])
-        value = f"as<{name}>({result.text})"
         if (start := self._vector_start(target, index)) and not any(x.varies for x in guards):
             vector = f"Vector<{name}, {width}>"
             self._lines += [
@@ -122,6 +125,18 @@ class Writer:
             place = self._index(index).text
             self._lines.append(f"{self._loops(True)} if ({guard}) {to}[{place}] = {value};")
         return self._take_lines()
+
+    def _as_stored(self, position: int, dtype: torch.dtype) -> str:
+        """What is only moved keeps its bits, which a conversion would not do for a NaN."""
+        match self._body.values[position]:
+            case form.Cast(operand, own) if own == dtype:
+                return self._as_stored(operand, dtype)
+            case form.Load(operand) if self._body.operands[operand].dtype == dtype:
+                return self._spell(position).text.removeprefix("widen")
+            case Apply(Op.SELECT, (condition, *choices)):
+                first, second = (self._as_stored(each, dtype) for each in choices)
+                return f"({self._spell(condition).text} ? {first} : {second})"
+        return f"as<{TYPES[dtype]}>({self._spell(position).text})"
 
     def _take_lines(self) -> list[str]:
         lines, self._lines = self._lines, []
