@@ -89,23 +89,22 @@ def scratch(dtype: torch.dtype, sizes: Sizes) -> View:
     return View(next(_scratch_numbers), 0, dtype, sizes, dense_strides(sizes), no_operand)
 
 
-def by_formula(view: View, term: Term, is_pointwise: bool = True) -> Definition:
+def by_formula(view: View, term: Term) -> Definition:
     """The term's views have the shape of `view`."""
-    return by_rows(view, term, view.sizes, 1, is_pointwise)
+
+    def compute(reader: Reader, at: Coordinates) -> int:
+        return evaluate(reader, term, at)
+
+    return Definition(view, list(dict.fromkeys(term.reads())), compute, is_pointwise=True)
 
 
-def by_rows(
-    view: View, term: Term, sizes: Sizes, columns: int, is_pointwise: bool = False
-) -> Definition:
+def by_rows(view: View, term: Term, sizes: Sizes, columns: int) -> Definition:
     """The term's views have `sizes`. `view` has as many elements, or one for each row."""
-    if columns > LONGEST_ROW:
-        raise Unfit(f"it reduces more than {LONGEST_ROW} elements")
+    require(columns <= LONGEST_ROW, f"it reduces more than {LONGEST_ROW} elements")
     rows = math.prod(sizes) // columns
 
     def compute(reader: Reader, at: Coordinates) -> int:
         builder = reader.builder
-        if is_pointwise:
-            return evaluate(reader, term, at)
         flat = builder.flatten(at, view.sizes)
         row = flat if view.numel == rows else builder.divide(flat, columns)[0]
 
@@ -115,7 +114,7 @@ def by_rows(
         own = () if view.numel == rows and columns > 1 else builder.unflatten(flat, sizes)
         return evaluate(reader, term, own, whole_row)
 
-    return Definition(view, list(dict.fromkeys(term.reads())), compute, is_pointwise)
+    return Definition(view, list(dict.fromkeys(term.reads())), compute)
 
 
 def evaluate(

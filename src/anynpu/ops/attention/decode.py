@@ -16,6 +16,7 @@ from anynpu.device import faults
 from anynpu.engines.cuda import gpu, nvrtc
 from anynpu.ops.attention.description import BAD_BLOCK, BAD_LENGTH, UNBOUNDED, Attention
 from anynpu.ops.attention.items import Sequences
+from anynpu.ops.core.rows import power_of_2
 
 WARP_SOURCE = Path(__file__).with_name("warp.cuh")
 _SOURCE = Path(__file__).with_suffix(".cu")
@@ -59,7 +60,7 @@ def launch(call: Attention, sequences: Sequences, sizes: range, key_lengths: Ten
     device, heads = call.out.device, form.KEY_HEADS * form.GROUP
     processors, packs = gpu.of(device).processors, form.KEY_HEADS * math.ceil(form.GROUP / 8)
     ranges = max(processors * form.WARPS // packs, 1)
-    team = min(1 << (math.ceil(ranges / count / 4) - 1).bit_length(), form.WARPS)
+    team = min(power_of_2(math.ceil(ranges / count / 4)), form.WARPS)
     # A `Part` for each slot and head, and then each sequence's `Slots`.
     part_floats = (ranges + count) * heads * (form.VALUE_SIZE + 4)
     scratch = key_lengths.new_empty(part_floats + 2 * count)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from anynpu.fusion.resident import form
+from anynpu.ops.core.rows import power_of_2
 
 WARPS = 8
 THREADS = 32 * WARPS
@@ -14,10 +15,6 @@ TILE = 8  # the rows of weights in a slot of the ring
 _TILES_IN_A_PASS = 8  # their sums stay in registers
 _PADDING = 64  # after a row in shared memory
 _OTHER_BYTES = 512  # of `Shared`: its signals, and what warps exchange
-
-
-def power_of_2(count: int) -> int:
-    return 1 << (count - 1).bit_length()
 
 
 class Team(NamedTuple):
