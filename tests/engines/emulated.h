@@ -30,10 +30,11 @@ using std::min;
 #define __launch_bounds__(...)
 #define __trap __builtin_trap
 #define __popc std::popcount
-#define __expf expf
+#define quick_exp expf
 #define __int_as_float std::bit_cast<float>
 #define threadIdx (emulator::thread->index)
 #define blockIdx (emulator::block->index)
+#define gridDim (emulator::grid)
 
 struct bf16 {
   u16 bits;
@@ -83,6 +84,7 @@ struct Block {
 };
 
 inline ucontext_t scheduler;
+inline Index grid;
 inline Thread* thread;
 inline Block* block;
 inline bool is_warp_waiting, is_block_waiting;
@@ -134,7 +136,7 @@ inline bool run_block(bool backwards) {
 
 inline void launch(u32 count, u32 threads, bool backwards, void (*kernel)()) {
   static void (*body)();
-  body = kernel;
+  body = kernel, grid = {count};
   std::vector<Block> blocks(count);
   for (u32 index = 0; index < count; ++index) {
     Block& own = blocks[backwards ? count - 1 - index : index];

@@ -1,4 +1,4 @@
-"""The CUDA kernel for decoding from an int8 cache. On cpu it is emulated."""
+"""The CUDA kernels for decoding. On cpu they are emulated."""
 
 import functools
 from dataclasses import replace
@@ -14,13 +14,17 @@ from anynpu.ops.attention import decode, launch
 from ...engines import emulator
 from .calls import Call, Form
 
-PAGED = Form(dtype=torch.bfloat16, heads=8, kv_heads=2, size=128, pool=3, block=48, mode=3, bits=8)
+PAGED = Form(dtype=torch.bfloat16, heads=16, kv_heads=8, size=128, pool=3, block=48, mode=3)
+IN_RUNS = replace(PAGED, layout="BNSD", decode=True, mode=0, pool=5, block=32)
+MLA = {"heads": 16, "kv_heads": 1, "size": 512, "rope": 64, "value_is_key": True}
+LATENT = replace(PAGED, block=96, **MLA)
 FORMS = {
     "packed": PAGED,
-    "groups of 11, heads of 80": replace(PAGED, dtype=torch.float16, heads=11, kv_heads=1, size=80),
-    "in runs, one scale": replace(
-        PAGED, layout="BNSD", decode=True, mode=0, pool=5, block=32, grains=("tensor", "tensor")
-    ),
+    "groups of 11, heads of 72": replace(PAGED, dtype=torch.float16, heads=44, kv_heads=4, size=72),
+    "int8": replace(PAGED, bits=8, size=80, heads=6, kv_heads=1),
+    "int8 in runs, one scale": replace(IN_RUNS, bits=8, kv_heads=2, grains=("tensor", "tensor")),
+    "MLA": LATENT,
+    "MLA of 4 heads, in runs": replace(IN_RUNS, dtype=torch.float16, **MLA | {"heads": 4}),
 }
 # Whole in a range, in many, empty, and more than a lane for each.
 KEYS = [301, 0, 16, 1, 47, *[3] * 30, 130]
@@ -85,8 +89,11 @@ def test_a_block_outside_the_pool_is_reported(block, served):
     "changes",
     [
         {"size": 256},
-        {"size": 72},
-        {"bits": None},
+        {"size": 68},
+        {"kv_heads": 4},
+        MLA,
+        MLA | {"block": 32, "heads": 32},
+        MLA | {"block": 32, "value_is_key": False},
         {"block": 8},
         {"sinks": True},
         {"mode": 4, "window": (9, 0)},
@@ -99,7 +106,8 @@ def test_what_it_leaves_to_triton(changes, served):
     assert not served
 
 
-def test_it_compiles_with_no_spills(served):
-    Call(PAGED, [1], [1]).run()
+@pytest.mark.parametrize("name", ["packed", "int8 in runs, one scale", "MLA"])
+def test_it_compiles_with_no_spills(name, served):
+    Call(FORMS[name], [1], [1]).run()
     report = nvrtc.build(nvrtc.stored(decode.source_of(served[0])), "sm_90", {})[1]
     assert report.count(" 0 bytes spill stores") == 2

@@ -95,6 +95,9 @@ class Kernel:
         self._function = _checked(driver.cuModuleGetFunction(module, name.encode()))
         limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
         _checked(driver.cuFuncSetAttribute(self._function, limit, shared_bytes))
+        # Kernels can share a processor only if they divide its memory alike.
+        carveout = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT
+        _checked(driver.cuFuncSetAttribute(self._function, carveout, 100))
         self._shared_bytes, self._launch = shared_bytes, driver.cuLaunchKernel
         self._launch_together = driver.cuLaunchCooperativeKernel
         self._launch_as = driver.cuLaunchKernelEx

@@ -30,6 +30,13 @@ INLINE void narrow(float x, bf16& to) {
   asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(to.bits) : "f"(x));
 }
 
+// For the weights of a softmax. Unlike `__expf`, it spends nothing on subnormal results.
+INLINE float quick_exp(float x) {
+  float power;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(x * 1.442695041f));
+  return power;
+}
+
 // Of a thread that computes. From `threadIdx.x` the compiler would work out the indices of all
 // stages at the start, and then spill them.
 INLINE u32 thread() {
@@ -68,10 +75,9 @@ INLINE u64 load_and_acquire(const u64* counter) {
 // Bytes 0 and 2. The conversion unit could not keep up with memory, but a byte under 0x64 is 1024
 // more than itself.
 INLINE u32 even_bytes_as_f16(u32 word) {
-  u32 both;
-  asm("sub.f16x2 %0, %1, %2;"
-      : "=r"(both)
-      : "r"((word & 0x00ff00ff) ^ 0x64806480), "r"(0x64806480));
+  u32 both;  // (word & 0x00ff00ff) ^ 0x64806480, which the compiler would make two instructions
+  asm("lop3.b32 %0, %1, 0x00ff00ff, 0x64806480, 0x6a;" : "=r"(both) : "r"(word));
+  asm("sub.f16x2 %0, %0, %1;" : "+r"(both) : "r"(0x64806480));
   return both;
 }
 
@@ -83,11 +89,19 @@ INLINE void let_later_kernels_start() {
   asm volatile("griddepcontrol.launch_dependents;");
 }
 
+// What is read once is the first to leave the L2 cache.
+constexpr u64 EVICT_FIRST = 0x12F0000000000000;
+
 // A thread's own copies into shared memory. One that does not exist reads nothing, and gives zeros.
 INLINE void start_copy(uint4& to, const void* from, bool exists) {
-  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(in_shared(&to)),
-               "l"(from), "r"(exists ? 16 : 0)
-               : "memory");
+  // Shared memory begins at 1,024, so this changes nothing. But ptxas 13.0 would split a plain sum
+  // into a uniform part and the rest, and with a cache hint that is an illegal instruction.
+  const u32 address = max(in_shared(&to), threadIdx.x);
+  asm volatile(
+      "{ .reg .pred p; setp.eq.u32 p, %2, 0;"
+      " cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, p, %3; }" ::"r"(address),
+      "l"(from), "r"(u32(exists)), "l"(EVICT_FIRST)
+      : "memory");
 }
 INLINE void commit_copies() {
   asm volatile("cp.async.commit_group;" ::: "memory");
@@ -158,9 +172,9 @@ struct alignas(16) Rows {
   bool are_weights;
 };
 
-// A whole warp calls these. Weights are read once, so they are the first to leave the L2 cache.
+// A whole warp calls these.
 #if HAS_BULK_COPIES
-constexpr u64 EVICT_FIRST = 0x12F0000000000000, EVICT_NORMAL = 0x1000000000000000;
+constexpr u64 EVICT_NORMAL = 0x1000000000000000;
 constexpr int ARRIVALS_OF_A_COPY = 1;
 
 // With `lane == 0`, the compiler would loop over the lanes around each bulk instruction.

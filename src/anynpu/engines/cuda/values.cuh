@@ -8,6 +8,9 @@ constexpr u32 ALL_LANES = ~0u;
 constexpr __device__ int parts_of(int whole, int part) {
   return (whole + part - 1) / part;
 }
+constexpr __device__ int power_of_2(int least) {
+  return least > 1 ? 2 * power_of_2(parts_of(least, 2)) : 1;
+}
 
 // A value is a float, an i64 or a bool, whatever its type in memory.
 INLINE float widen(bf16 x) {

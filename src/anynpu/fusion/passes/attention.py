@@ -5,7 +5,7 @@ from anynpu.fusion.form import FLOATS, Buffer, DenseAttention, PagedAttention
 from anynpu.fusion.tape import Tape
 from anynpu.fusion.views import View
 from anynpu.fusion.work import Fused, Launch
-from anynpu.ops.attention.description import UNBOUNDED, Attention
+from anynpu.ops.attention.description import Attention, sees_every_key
 
 PAGED = "anynpu::attend"
 _CUDNN = "_scaled_dot_product_cudnn_attention"
@@ -38,6 +38,15 @@ def is_plain_sdpa(launch: Launch, tape: Tape) -> bool:
     )
 
 
+def scale_and_bias(launch: Launch) -> tuple[float, View | None]:
+    """Of SDPA. The bias has an element for each score."""
+    given = launch.arguments
+    (*queries, size), keys = given["query"].sizes, given["key"].sizes[2]
+    bias = given.get("attn_bias") or given.get("attn_mask")
+    scale = size**-0.5 if given["scale"] is None else given["scale"]
+    return scale, bias and bias.broadcast_to((*queries, keys))
+
+
 def _dense(launch: Launch, tape: Tape) -> Fused | None:
     given, out = launch.arguments, launch.writes[0]
     query, key, value = (given[name] for name in ("query", "key", "value"))
@@ -48,10 +57,10 @@ def _dense(launch: Launch, tape: Tape) -> Fused | None:
     if launch.kind == _CUDNN and heads >= engines.current().describe(tape.device).processors:
         return None
     views = [query.along(0, 1, 3), key.along(0, 2, 1, 3), value.along(0, 2, 1, 3)]
-    if bias := given.get("attn_bias") or given.get("attn_mask"):
-        views.append(bias.broadcast_to((*query.sizes[:3], key.sizes[2])).along(0, 1, 3))
+    scale, bias = scale_and_bias(launch)
+    if bias:
+        views.append(bias.along(0, 1, 3))
     views.append(out.along(0, 1, 3))
-    scale = query.sizes[3] ** -0.5 if given["scale"] is None else given["scale"]
     at = _buffers(views)
     node = DenseAttention(at[0], at[1], at[2], at[3] if bias else None, at[-1], scale)
     return _fused(launch, views, node)
@@ -72,8 +81,7 @@ def paged(launch: Launch) -> Fused | None:
         and len(launch.reads) == 4 + len(rest)  # so it has no mask, scale or other extra
         and list(given["query_lengths"]) == [1] * query.sizes[sequences]
         and query.sizes[1 - sequences] == key.sizes[3] == value.sizes[3] == 1
-        and given["before"] == UNBOUNDED
-        and given["after"] >= (0 if given["from_end"] else UNBOUNDED)
+        and sees_every_key(given["before"], given["after"], given["from_end"])
         and _are_floats([query, key, value, out])
     )
     if not is_decode:

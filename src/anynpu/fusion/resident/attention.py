@@ -42,9 +42,7 @@ def dense(launch: Launch, tape: Tape, processors: int) -> Iterator[Node]:
         key, value = (each.reads[0].along(0, 1, 3, 4) for each in repeats)
     if not (key.strides[1] or value.strides[1]):  # one head, expanded
         key, value = key.narrow(1, 0, 1), value.narrow(1, 0, 1)
-    bias = given.get("attn_bias") or given.get("attn_mask")
-    bias = bias and bias.broadcast_to((*query.sizes[:3], key.sizes[2]))
-    scale = query.sizes[3] ** -0.5 if given["scale"] is None else given["scale"]
+    scale, bias = attention.scale_and_bias(launch)
     stage = _stage(query, key, value, out, scale)
     stage = dataclasses.replace(stage, bias_strides=bias.strides if bias else None)
     return _nodes(stage, [query, key, value], out, [bias] if bias else [], processors)

@@ -147,6 +147,11 @@ class Attention(NamedTuple):
         )
 
 
+def sees_every_key(before: int, after: int, from_end: bool) -> bool:
+    """Of a sequence's only query, with this band."""
+    return before == UNBOUNDED and after >= (0 if from_end else UNBOUNDED)
+
+
 class Backward(NamedTuple):
     """What the backward pass needs besides the description, whose `out` is filled."""
 

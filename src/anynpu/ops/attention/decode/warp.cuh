@@ -1,3 +1,15 @@
+template <class T>
+INLINE u32 paired(float low, float high) {
+  return as<T>(low).bits | u32(as<T>(high).bits) << 16;
+}
+INLINE u32 word(uint4 x, int at) {
+  return at == 0 ? x.x : at == 1 ? x.y : at == 2 ? x.z : x.w;
+}
+// The same 16 bits of two vectors.
+INLINE u32 across(uint4 first, uint4 second, int at) {
+  return __byte_perm(word(first, at / 2), word(second, at / 2), at % 2 ? 0x7632 : 0x5410);
+}
+
 // One warp's attention of up to 8 queries, on 16 keys at a time.
 //
 // A lane's 16 bytes of a key or a value feed `mma` as they lie in memory. That permutes the
@@ -40,9 +52,6 @@ struct WarpAttention {
     if (rest < 0) return {false, at / KEY_STEPS * 8 + row(), key_channel(at % KEY_STEPS)};
     return {true, own_key(rest / VALUE_STEPS), value_channel(rest % VALUE_STEPS)};
   }
-  INLINE static u32 paired(float low, float high) {
-    return as<T>(low).bits | u32(as<T>(high).bits) << 16;
-  }
 
   // `score` takes the product with `own_key(i)`, and i. Pieces that do not exist are zeros.
   template <class Score>
@@ -62,9 +71,9 @@ struct WarpAttention {
       higher = fmaxf(higher, scores[i]);
     }
     EACH(bit, 2) higher = fmaxf(higher, __shfl_xor_sync(ALL_LANES, higher, 1 << bit));
-    const float base = higher == -INFINITE ? 0 : higher, shrink = __expf(top - base);
+    const float base = higher == -INFINITE ? 0 : higher, shrink = quick_exp(top - base);
     top = higher, total *= shrink;
-    EACH(i, 4) total += scores[i] = __expf(scores[i] - base);
+    EACH(i, 4) total += scores[i] = quick_exp(scores[i] - base);
 
     const float shrinks[] = {of_own_query(shrink, 0), of_own_query(shrink, 1)};
     const uint4* values = pieces + 2 * KEY_STEPS;
@@ -75,7 +84,7 @@ struct WarpAttention {
       };
       EACH(i, 4) out[step][pair][i] *= shrinks[i % 2];
       mma(T(), out[step][pair], {of(0, 0), of(0, 1), of(2, 0), of(2, 1)},
-          paired(scores[0], scores[1]), paired(scores[2], scores[3]));
+          paired<T>(scores[0], scores[1]), paired<T>(scores[2], scores[3]));
     }
   }
 
@@ -91,17 +100,13 @@ struct WarpAttention {
   INLINE float sum(int i, int step, int at) const { return out[step][at / 2][at % 2 * 2 + i]; }
 
  private:
-  INLINE static u32 word(uint4 x, int at) {
-    return at == 0 ? x.x : at == 1 ? x.y : at == 2 ? x.z : x.w;
-  }
   // Two channels of a key, as `in_pair` has them.
   INLINE static u32 of_channels(uint4 key, int pair) {
     return WIDTH == 8 ? word(key, pair) : even_bytes_as_f16(word(key, pair / 2) >> pair % 2 * 8);
   }
   // One channel of two values.
   INLINE static u32 of_keys(uint4 first, uint4 second, int channel) {
-    const int at = channel / (WIDTH / 4), half = channel / (WIDTH / 8) % 2;
-    const u32 both = __byte_perm(word(first, at), word(second, at), half ? 0x7632 : 0x5410);
+    const u32 both = across(first, second, channel / (WIDTH / 8));
     return WIDTH == 8 ? both : even_bytes_as_f16(both >> channel % 2 * 8);
   }
 };
