@@ -23,7 +23,7 @@ from anynpu.native import core
 
 _SHARED_BYTES = 227 * 1024
 _PACE = 0.93  # of the memory's peak
-_PACE_AT_A_BARRIER = 0.37
+_PACE_AT_A_BARRIER = 0.55
 _LOOKAHEAD_SHARE = 0.1  # of the L2 cache
 
 

@@ -118,7 +118,7 @@ struct Attention {
       float top = NOTHING, total = 0, out = 0;
       EACH(warp, WARPS) top = fmaxf(top, partials.top[warp][row]);
       EACH(warp, WARPS) {
-        const float weight = __expf(partials.top[warp][row] - top);
+        const float weight = quick_exp(partials.top[warp][row] - top);
         total += weight * partials.total[warp][row];
         out += weight * partials.out[warp][row][channel];
       }

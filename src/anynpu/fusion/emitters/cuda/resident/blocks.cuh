@@ -53,6 +53,7 @@ struct Turn {
 struct Block {
   const Arguments& arguments;
   Shared& shared;
+  const u32 zero = reinterpret_cast<u64>(arguments.origin);  // unknown to the compiler
   Turn ring;
   int exchanges = 0;
 
@@ -68,11 +69,10 @@ struct Block {
   }
   // `loaded` depends on every load from the slot. The signal is made to depend on it in turn: it
   // would otherwise overtake loads that wait behind global ones, and the next copy would beat them.
-  INLINE void release_slot(u32 loaded) {
-    const u32 zero = loaded & u32(reinterpret_cast<u64>(arguments.origin));
+  INLINE void release_slot(u32 thread, u32 loaded) {
     __syncwarp();
-    if (thread() % 32 == 0) shared.empty[ring.slot + zero].arrive();
-    if (thread() == 0) count(shared.taken);
+    if (thread % 32 == 0) shared.empty[ring.slot + (loaded & zero)].arrive();
+    if (thread == 0) count(shared.taken);
     ring.advance();
   }
 };

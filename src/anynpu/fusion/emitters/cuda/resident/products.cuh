@@ -17,70 +17,92 @@ struct Product {
   static_assert(STAGED + sizeof(Parts) <= SCRATCH);
 
   struct Chunk {
-    uint4 bands[STEPS][2];
+    uint4 operands[STEPS][BANDS];
+  };
+
+  struct Lane {
+    u32 id;
+
+    INLINE int part() const { return id / 32 % PARTS; }
+    INLINE int row() const { return id / 32 / PARTS * 16 + id % 32 / 4; }
+    INLINE int byte(int step) const { return part() * 64 + id % 4 * 16 + step * PARTS * 64; }
+    INLINE bool has(int chunk, int step) const {
+      return DEPTH % CHUNK == 0 || chunk * CHUNK + byte(step) < DEPTH;
+    }
   };
 
   INLINE static Parts& parts(Block& block) {
     return *reinterpret_cast<Parts*>(block.shared.scratch + STAGED);
   }
-  INLINE static int own_part() { return thread() / 32 % PARTS; }
-  INLINE static int own_row() { return thread() / 32 / PARTS * 16 + thread() % 32 / 4; }
-  INLINE static int own_byte(int step) {
-    return (step * PARTS + own_part()) * 64 + thread() % 4 * 16;
-  }
-  INLINE static bool exists(int chunk, int step) {
-    return DEPTH % CHUNK == 0 || chunk * CHUNK + own_byte(step) < DEPTH;
-  }
 
-  INLINE static Chunk load(const char* rows, i64 stride, int chunk) {
+  INLINE static Chunk load(Lane own, const char* rows, i64 stride, int chunk) {
     Chunk x = {};
     EACH(step, STEPS) EACH(band, BANDS) {
-      const int row = own_row() + band * 8;
-      if (row < ROWS && exists(chunk, step)) {
-        const char* from = rows + row * stride + chunk * CHUNK + own_byte(step);
-        x.bands[step][band] = *reinterpret_cast<const uint4*>(from);
+      const int row = own.row() + band * 8;
+      if (row < ROWS && own.has(chunk, step)) {
+        const char* from = rows + row * stride + chunk * CHUNK + own.byte(step);
+        x.operands[step][band] = *reinterpret_cast<const uint4*>(from);
+      }
+    }
+    return x;
+  }
+  // As operands of `mma`. With one band, their lower rows are the upper ones at another depth.
+  // Without `zero`, the compiler would move the words together again for every slot.
+  INLINE static Chunk arranged(const Chunk& loaded, u32 zero) {
+    auto of = [&](u32 a, u32 b, u32 c, u32 d) {
+      return uint4{a | zero, b | zero, c | zero, d | zero};
+    };
+    Chunk x;
+    EACH(step, STEPS) {
+      const uint4 top = loaded.operands[step][0], bottom = loaded.operands[step][BANDS - 1];
+      if constexpr (BANDS == 1) {
+        x.operands[step][0] = of(top.x, top.z, top.y, top.w);
+      } else {
+        x.operands[step][0] = of(top.x, bottom.x, top.y, bottom.y);
+        x.operands[step][1] = of(top.z, bottom.z, top.w, bottom.w);
       }
     }
     return x;
   }
 
-  INLINE static void add_slot(Block& block, const Chunk& x, int chunk, Sum (&sums)[4]) {
-    const char* slot = block.take_slot() + thread() % 32 / 4 * PITCH;
+  INLINE static void add_slot(Block& block, Lane own, const Chunk& x, int chunk,
+                              Sum (&sums)[2 * BANDS]) {
+    const char* slot = block.take_slot() + (own.id % 32 / 4 * PITCH + own.byte(0));
     uint4 weights[STEPS] = {};
     EACH(step, STEPS) {
-      if (!exists(chunk, step)) continue;
-      weights[step] = *reinterpret_cast<const uint4*>(slot + own_byte(step));
+      if (!own.has(chunk, step)) continue;
+      weights[step] = *reinterpret_cast<const uint4*>(slot + step * PARTS * 64);
     }
-    Sum others[4] = {};  // a second chain, so that each `mma` waits for fewer
+    Sum first[4] = {}, second[4] = {};
     u32 loaded = 0;
     EACH(step, STEPS) {
-      const uint4 top = x.bands[step][0], bottom = x.bands[step][1], w = weights[step];
-      mma(T(), sums, {top.x, bottom.x, top.y, bottom.y}, w.x, w.y);
-      mma(T(), others, {top.z, bottom.z, top.w, bottom.w}, w.z, w.w);
-      loaded ^= w.x;
+      mma(T(), first, x.operands[step][0], weights[step].x, weights[step].y);
+      mma(T(), second, x.operands[step][BANDS - 1], weights[step].z, weights[step].w);
+      loaded ^= weights[step].x;
     }
-    block.release_slot(loaded);
-    EACH(i, 4) sums[i] += others[i];
+    block.release_slot(own.id, loaded);
+    EACH(i, 2 * BANDS) sums[i] += first[i] + second[BANDS == 1 ? i + 2 : i];
   }
 
   // `stride` is in bytes. The pass has `columns` columns, or COLUMNS if that is fewer.
   INLINE static void multiply(Block& block, const char* rows, i64 stride, int columns) {
-    Sum sums[TILES][WEIGHTS][4] = {};
-    Chunk next = load(rows, stride, 0);
+    const Lane own{thread()};
+    Sum sums[TILES][WEIGHTS][2 * BANDS] = {};
+    Chunk next = load(own, rows, stride, 0);
     _Pragma("unroll 1") for (int chunk = 0; chunk < CHUNKS; ++chunk) {
-      const Chunk x = next;
-      if (chunk + 1 < CHUNKS) next = load(rows, stride, chunk + 1);
+      const Chunk x = arranged(next, block.zero);
+      if (chunk + 1 < CHUNKS) next = load(own, rows, stride, chunk + 1);
       EACH(tile, TILES) {
         if (tile * TILE >= columns) break;
-        EACH(weights, WEIGHTS) add_slot(block, x, chunk, sums[tile][weights]);
+        EACH(weights, WEIGHTS) add_slot(block, own, x, chunk, sums[tile][weights]);
       }
     }
     block.sync();  // the last pass's parts have been read
     EACH(tile, TILES) EACH(weights, WEIGHTS) EACH(band, BANDS) {
-      const int row = own_row() + band * 8, column = tile * TILE + thread() % 4 * 2;
+      const int row = own.row() + band * 8, column = tile * TILE + own.id % 4 * 2;
       if (row >= ROWS) break;
       EACH(i, 2)
-      parts(block)[own_part()][weights][row][column + i] = sums[tile][weights][band * 2 + i];
+      parts(block)[own.part()][weights][row][column + i] = sums[tile][weights][band * 2 + i];
     }
     block.sync();
   }
