@@ -22,9 +22,9 @@ from anynpu.fusion.resident import form
 from anynpu.native import core
 
 _SHARED_BYTES = 227 * 1024
-_PACE = 0.93  # of the memory's peak
-_PACE_AT_A_BARRIER = 0.55
-_LOOKAHEAD_SHARE = 0.1  # of the L2 cache
+_PACE = 0.92  # of the memory's peak
+_PACE_AT_A_BARRIER = 0.7
+_LOOKAHEAD_SHARE = 0.125  # of the L2 cache
 
 
 class Pace(NamedTuple):

@@ -69,10 +69,9 @@ struct Block {
   }
   // `loaded` depends on every load from the slot. The signal is made to depend on it in turn: it
   // would otherwise overtake loads that wait behind global ones, and the next copy would beat them.
-  INLINE void release_slot(u32 thread, u32 loaded) {
-    __syncwarp();
-    if (thread % 32 == 0) shared.empty[ring.slot + (loaded & zero)].arrive();
-    if (thread == 0) count(shared.taken);
+  INLINE void release_slot(u32 loaded, bool is_first_thread) {
+    shared.empty[ring.slot + (loaded & zero)].arrive();
+    if (is_first_thread) count(shared.taken);
     ring.advance();
   }
 };
@@ -189,7 +188,7 @@ INLINE void run_phases(const Arguments& arguments) {
   Shared& shared = *reinterpret_cast<Shared*>(shared_memory());
   if (threadIdx.x < SLOTS) {
     shared.full[threadIdx.x].init(ARRIVALS_OF_A_COPY);
-    shared.empty[threadIdx.x].init(WARPS);
+    shared.empty[threadIdx.x].init(THREADS);
   }
   if (threadIdx.x == 0) shared.fetched = shared.taken = shared.crossings = 0;
   __syncthreads();

@@ -80,7 +80,7 @@ struct Product {
       mma(T(), second, x.operands[step][BANDS - 1], weights[step].z, weights[step].w);
       loaded ^= weights[step].x;
     }
-    block.release_slot(own.id, loaded);
+    block.release_slot(loaded, own.id == 0);
     EACH(i, 2 * BANDS) sums[i] += first[i] + second[BANDS == 1 ? i + 2 : i];
   }
 
