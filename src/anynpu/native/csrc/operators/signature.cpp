@@ -30,9 +30,10 @@ const std::set<std::pair<std::string_view, std::string_view>> kHostArguments = {
     {"aten::_nested_tensor_from_mask_left_aligned", "mask"},
 };
 
-bool is_of(const c10::Argument& argument, c10::TypeKind kind) {
-  auto optional = argument.type()->cast<c10::OptionalType>();
-  return (optional ? optional->getElementType() : argument.type())->kind() == kind;
+// Of an optional argument, that of its value.
+c10::TypeKind kind_of(const c10::Argument& argument) {
+  auto* optional = argument.type()->castRaw<c10::OptionalType>();
+  return (optional ? optional->getElementType() : argument.type())->kind();
 }
 
 bool is_written(const c10::Argument& argument) {
@@ -41,15 +42,20 @@ bool is_written(const c10::Argument& argument) {
 
 }  // namespace
 
+// Operators outside aten make one at each call.
 Signature::Signature(const c10::OperatorHandle& op) {
   const c10::FunctionSchema& schema = op.schema();
   const std::string& name = schema.name();
+  bool is_aten = name.starts_with("aten::");
+  arguments.reserve(schema.arguments().size());
   for (const c10::Argument& argument : schema.arguments()) {
     int position = arguments.size();
-    arguments.push_back({is_written(argument), kHostArguments.contains({name, argument.name()})});
-    if (is_of(argument, c10::TypeKind::DeviceObjType)) device = position;
-    if (is_of(argument, c10::TypeKind::GeneratorType)) generator = position;
-    if (argument.name() == "dropout_p" || argument.name() == "dropout") dropout = position;
+    std::string_view called = argument.name();
+    arguments.push_back({is_written(argument), is_aten && kHostArguments.contains({name, called})});
+    c10::TypeKind kind = kind_of(argument);
+    if (kind == c10::TypeKind::DeviceObjType) device = position;
+    if (kind == c10::TypeKind::GeneratorType) generator = position;
+    if (called == "dropout_p" || called == "dropout") dropout = position;
   }
   for (const c10::Argument& result : schema.returns()) {
     int& returned = returned_arguments.emplace_back(-1);
@@ -74,7 +80,7 @@ bool returns_view(const c10::FunctionSchema& schema) {
 
 bool takes_device(const c10::FunctionSchema& schema) {
   return std::ranges::any_of(schema.arguments(), [](const c10::Argument& argument) {
-    return is_of(argument, c10::TypeKind::DeviceObjType);
+    return kind_of(argument) == c10::TypeKind::DeviceObjType;
   });
 }
 

@@ -33,12 +33,17 @@ struct Signature {
 bool returns_view(const c10::FunctionSchema& schema);
 bool takes_device(const c10::FunctionSchema& schema);
 
+// The first test is the only one that is inlined, and most arguments fail it.
+inline bool is_list_of_tensors(const c10::IValue& value) {
+  return value.isList() && (value.isTensorList() || value.isOptionalTensorList());
+}
+
 // Calls `visit` on each tensor in `value`.
 template <class Visit>
 void for_each_tensor(const c10::IValue& value, Visit&& visit) {
   if (value.isTensor()) {
     visit(value.toTensor());
-  } else if (value.isTensorList() || value.isOptionalTensorList()) {
+  } else if (is_list_of_tensors(value)) {
     for (const c10::IValue& item : value.toListRef()) {
       if (item.isTensor()) visit(item.toTensor());
     }
@@ -50,7 +55,7 @@ template <class Change>
 void replace_tensors(c10::IValue& value, Change&& change) {
   if (value.isTensor()) {
     value = change(std::move(value).toTensor());
-  } else if (value.isTensorList() || value.isOptionalTensorList()) {
+  } else if (is_list_of_tensors(value)) {
     c10::impl::GenericList changed(value.toList().elementType());
     changed.reserve(value.toListRef().size());
     for (const c10::IValue& item : value.toListRef()) {
