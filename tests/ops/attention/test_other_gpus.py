@@ -1,7 +1,12 @@
 """The Triton kernels, compiled for GPUs that are not here, and interpreted."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
+from triton import JITFunction, knobs
+from triton.compiler import CompiledKernel
+from triton.runtime import driver
 
 from anynpu.engines.cuda import constants, gpu
 from anynpu.native import core
@@ -90,6 +95,47 @@ def test_interpreted(name, submitted):
     call = Call(form, [1, 1, 1] if form.decode else [1, 35, 0], [300, 40, 3])
     call.check(*call.run())
     assert len(submitted) == 1
+
+
+class Loaded(CompiledKernel):
+    """Notes what Triton's launcher would get."""
+
+    def __init__(self, launches):
+        self.module, self.function, self.packed_metadata = None, "function", "metadata"
+        self.name = self.src = None
+        self._run = lambda *args: launches.append(args)
+
+    def _init_handles(self):
+        pass
+
+
+def forms_of(value):
+    if isinstance(value, tuple):
+        return tuple(map(forms_of, value))
+    return (value.shape, value.stride(), value.dtype) if torch.is_tensor(value) else value
+
+
+@needs_interpreter
+@pytest.mark.usefixtures("triton_only")
+@pytest.mark.parametrize("is_hooked", [False, True])
+def test_a_later_launch_goes_straight_to_tritons_launcher(is_hooked, monkeypatch):
+    first, later = [], []
+
+    def launcher(_, grid):
+        return lambda *args, **_: first.append((*grid, *args)) or Loaded(later)
+
+    gpus = SimpleNamespace(get_current_device=lambda: 0, get_current_stream=lambda _: "stream")
+    monkeypatch.setattr(JITFunction, "__getitem__", launcher)
+    monkeypatch.setattr(driver, "_active", gpus)
+    if is_hooked:
+        monkeypatch.setattr(knobs.runtime.launch_enter_hook, "calls", [print])
+    call = Call(FORMS["decode"], [1, 1], [300, 40])
+    call.run(), call.run()
+    assert len(first) == 2  # the second merges
+    for expected, args in zip(first, later, strict=True):
+        assert args[3:6] == ("stream", "function", "metadata")
+        assert args[7] is (knobs.runtime.launch_enter_hook if is_hooked else None)
+        assert forms_of(args[:3] + args[9:]) == forms_of(expected)
 
 
 @needs_interpreter

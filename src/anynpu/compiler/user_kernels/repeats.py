@@ -14,6 +14,7 @@ from triton.runtime import driver
 from anynpu.compiler.user_kernels import launch, tasks
 from anynpu.compiler.user_kernels.dialect import gpu
 from anynpu.device import observers
+from anynpu.engines.cuda import launches
 from anynpu.native import core
 
 
@@ -68,13 +69,10 @@ class Repeats:
         for (name, _), (value, scope) in self._kernel.used_global_vals.items():
             if name not in scope or scope[name] != value:
                 return True
-        runtime = knobs.runtime
-        before, after = runtime.launch_enter_hook, runtime.launch_exit_hook
         return bool(
             self._kernel.pre_run_hooks
-            or getattr(before, "calls", before)
-            or getattr(after, "calls", after)
-            or runtime.add_stages_inspection_hook
+            or launches.is_hooked()
+            or knobs.runtime.add_stages_inspection_hook
         )
 
 

@@ -12,7 +12,7 @@ from torch import Tensor
 from triton.runtime.errors import OutOfResources
 
 from anynpu.device import faults
-from anynpu.engines.cuda import gpu
+from anynpu.engines.cuda import gpu, launches
 from anynpu.native import core
 from anynpu.ops.attention import items
 from anynpu.ops.attention.description import BAD_BLOCK, BAD_LENGTH, Attention
@@ -70,6 +70,7 @@ class _Launcher:
         self._form, self._is_long = plan.form_of(call), is_long
         self.tiles = plan.tiles_for(call, self._form, rows, is_long) if device.has_bf16 else []
         self._processors, self._strides = device.processors, operands.Strides(call)
+        self._gpu = call.out.device.index
         self._compiled: dict[Any, Any] = {}
 
     def run(
@@ -92,7 +93,7 @@ class _Launcher:
             key_blocks = operands.for_tma(call.key, tile.KEYS, form.MAIN)
             value_blocks = operands.for_tma(call.value, tile.KEYS, form.VALUE_WIDTH)
         results, pages = self._strides.results(call), call.block_table
-        slots_of_faults = [None if pages is None else faults.slot(each) for each in _FAULTS]
+        slots_of_faults = (None, None) if pages is None else map(faults.slot, _FAULTS)
         self._start(
             forward.attend,
             (tile, vector),
@@ -121,6 +122,6 @@ class _Launcher:
     def _start(self, kernel: Any, variant: Any, grid: Any, *args: Any, **options: Any) -> None:
         """Triton takes longer to find its compiled kernel than the rest of the call does."""
         if compiled := self._compiled.get(variant):
-            compiled[grid](*args)
+            launches.again(compiled, self._gpu, grid, args)
         else:
             self._compiled[variant] = kernel[grid](*args, **options)

@@ -83,39 +83,49 @@ class Scratch(NamedTuple):
     parts: int  # and from here on, each item's first slot and how many it has
 
 
+# Its place among the operands, its tensor's in the description, its class, and its strides.
+_Operand = tuple[int, int, Any, tuple[int, ...]]
+
+
 class Strides:
     """Those of a description's tensors, with which it makes operands of any that is like it."""
 
     def __init__(self, call: Attention) -> None:
-        self._inputs = self._of(call, Inputs._fields[Inputs._fields.index("query") : -1])
-        self._results = self._of(call, Results._fields[:-1])
+        self._inputs = self._of(call, Inputs, Inputs._fields.index("query"))
+        self._results = self._of(call, Results, 0)
 
     def inputs(self, call: Attention) -> Inputs:
         drops, spans = dropout_of(call), None
         if drops or call.bands:
             spans = table_of_spans(spans_of(call), call.out.device)
         bias_scale = None if call.bias is None else call.bias_scale
-        return Inputs(bias_scale, spans, drops, **self._bound(call, self._inputs))
+        return self._bound(call, Inputs, self._inputs, bias_scale, spans, drops)
 
     def results(self, call: Attention) -> Results:
-        return Results(**self._bound(call, self._results))
+        return self._bound(call, Results, self._results)
 
     @staticmethod
-    def _of(call: Attention, names: tuple[str, ...]) -> list[tuple[str, Any, list[int]]]:
+    def _of(call: Attention, outer: Any, first: int) -> list[_Operand]:
         found = []
-        for name in names:
+        for place, name in enumerate(outer._fields[first:-1], first):
             if (tensor := getattr(call, name)) is None:
                 continue
             if name in ("hidden", "bias"):
                 tensor = tensor.transpose(1, 2)
             elif tensor.dim() < 4:  # the last axis is that of the heads
                 tensor = tensor[(None,) * (3 - tensor.dim())].unsqueeze(3)
-            found.append((name, Keys if tensor.dim() == 5 else Rows, _strides(tensor)))
+            kind = Keys if tensor.dim() == 5 else Rows
+            found.append((place, Attention._fields.index(name), kind, tuple(_strides(tensor))))
         return found
 
     @staticmethod
-    def _bound(call: Attention, fields: list[tuple[str, Any, list[int]]]) -> dict[str, Any]:
-        return {name: kind(getattr(call, name), *strides) for name, kind, strides in fields}
+    def _bound(call: Attention, outer: Any, operands: list[_Operand], *first: Any) -> Any:
+        """A named tuple's own constructor is Python, and takes twice as long."""
+        fields = [None] * len(outer._fields)
+        fields[: len(first)] = first
+        for place, source, kind, strides in operands:
+            fields[place] = tuple.__new__(kind, (call[source], *strides))
+        return tuple.__new__(outer, fields)
 
 
 def rows_of(tensor: Tensor) -> Rows:
