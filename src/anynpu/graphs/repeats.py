@@ -6,7 +6,6 @@ the slot and keep the kernels, so they need neither the operator nor the engine'
 
 import functools
 import inspect
-import struct
 import weakref
 from collections.abc import Callable
 from typing import Any, NamedTuple, ParamSpec, TypeVar
@@ -49,14 +48,11 @@ class Repeater:
         (known, slot, count, limit), earlier = self._last
         if binding != known:
             return False
-        values = values[:count]
-        try:
-            packed = slot.format.pack(*values)
-        except struct.error:
-            return False  # the operator is the one to say what is wrong
-        if max(values) > limit or not core.repeat_update(earlier, device):
+        # The operator is the one to say what is wrong with them.
+        lengths = core.lengths_up_to(limit, values[:count])
+        if lengths is None or not core.repeat_update(earlier, device):
             return False
-        self.write, self._new_call = (slot.padded, packed), None
+        self.write, self._new_call = (slot.padded, slot.format.pack(*lengths)), None
         return True
 
     def issue(self, call: Callable[[], _R], binding: object, values: Any, device: int) -> _R:
@@ -103,10 +99,10 @@ def repeatable(name: str) -> Callable[[Callable[_P, _R]], Callable[_P, _R]]:
             device = given[names[0]].get_device()
             update = open_updates.get((device, core.current_stream_id(device)))
             values = integers_of(given.pop(name, None))
-            if update is None or update.write or not isinstance(values, list | tuple):
+            if update is None or update.write or not isinstance(values, (list, tuple)):
                 return function(*args, **kwargs)
             given.pop("workspace", None)
-            binding = function, len(values), list(given), core.binding_of(list(given.values()))
+            binding = function, len(values), core.binding_of(given)
             if update.repeat(binding, values, device):
                 return None if isinstance(given["out"], torch.Tensor) else tuple(given["out"])
             return update.issue(lambda: function(*args, **kwargs), binding, values, device)

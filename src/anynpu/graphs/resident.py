@@ -137,5 +137,7 @@ def place(values: Sequence[int], limit: int) -> torch.Tensor | None:
 
     Updates may put there as many other integers from 0 to `limit`, unseen by the operator.
     """
-    offer, _thread.offer = _thread.offer, None
-    return offer.take(values, limit) if offer and values else None
+    if (offer := _thread.offer) is None:
+        return None
+    _thread.offer = None
+    return offer.take(values, limit) if values else None

@@ -1,5 +1,5 @@
 import enum
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -206,7 +206,6 @@ class Replacement:
 def begin_group(stream: torch.Stream) -> None: ...
 def end_group(stream: torch.Stream) -> GroupHandle: ...
 def begin_update(stream: torch.Stream, handle: GroupHandle) -> None: ...
-def binding_of(value: object) -> Any: ...
 def repeat_update(earlier: Repeatable, device: int) -> bool: ...
 def stage_update(stream: torch.Stream) -> Replacement: ...
 def install_update(
@@ -227,6 +226,45 @@ def schedule_main_thread_calls() -> bool: ...
 def run_main_thread_calls() -> bool: ...
 def wait_for_engine(stream: torch.Stream) -> None: ...
 def in_task() -> bool: ...
+def is_watched() -> bool:
+    """By a mode, a transform of `torch.func`, TorchScript's tracer or the profiler."""
+
+def kinds_of(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[bool, tuple[Any, ...]]:
+    """Whether the call is plain, and its keywords followed by each value's type.
+
+    A list has the set of its elements' types. A call is plain unless autocast is on, or it has a
+    meta tensor or one that autograd would follow.
+    """
+
+def signature_of(values: dict[str, Any] | Iterable[Any]) -> tuple[Any, ...]:
+    """Tells apart all but what sequences hold and where tensors lie, other than their alignment."""
+
+def binding_of(value: object) -> tuple[Any, ...]:
+    """Equal for values that a launch would bind alike. Other tensors than npu's equal nothing."""
+
+def lengths_up_to(most: int, given: Sequence[int]) -> tuple[int, ...] | None:
+    """None unless each is an int from 0 to `most`."""
+
+class Filler:
+    """Puts a call's tensors, or views of them, in a list. It holds none of them."""
+
+    def __init__(
+        self,
+        results: dict[str, torch.Tensor],
+        views: Sequence[tuple[int, str, tuple[Sequence[int], Sequence[int]] | None]],
+        /,
+    ) -> None:
+        """A view has a position, its tensor's name, and perhaps unchecked sizes and strides."""
+
+    def fill(self, fields: list[Any], values: dict[str, Any], /) -> None:
+        """First adds to `values` an empty tensor like each of `results`."""
+
+class Procedure:
+    """An operator with no results, whose arguments are numbers, `int[]`, `Tensor` or `Tensor?`."""
+
+    def __init__(self, name: str) -> None: ...
+    def call(self, arguments: tuple[Any, ...]) -> None:
+        """Takes all of them. No `__torch_function__` is asked."""
 
 class Lease:
     def __init__(self, outputs: Sequence[torch.Tensor]) -> None: ...

@@ -89,14 +89,6 @@ def test_planned_results_are_new_and_like_the_first(checked):
         assert len(forms) == 1
 
 
-def test_a_signature_tells_apart_all_but_addresses():
-    memory = torch.zeros(64, device="npu")
-    plain, moved = memory[:16].view(4, 4), memory[16:32].view(4, 4)
-    others = [plain.T, plain[:2], plain.view(torch.int32), memory[1:17].view(4, 4), plain.cpu()]
-    assert description.signature([plain]) == description.signature([moved])
-    assert len(set(description.signature([plain, torch._neg_view(plain), *others]))) == 7
-
-
 def test_a_tensor_that_was_both_key_and_value_need_not_stay_so(checked):
     for call in (alike(replace(SMALL, value_is_key=True))[0], alike(SMALL)[1]):
         call.check(*call.run())
@@ -114,6 +106,7 @@ def test_a_negated_view_is_another_signature(checked):
     [
         ({"actual_seq_lengths_kv": [1, 65, 1]}, "between 0 and the width of block_table"),
         ({"actual_seq_lengths_kv": [1, -1, 1]}, "but holds -1"),
+        ({"actual_seq_lengths_kv": [1, 2**64, 1]}, "between 0 and the width of block_table"),
         ({"actual_seq_lengths_kv": [1, 60, 1]}, "atten_mask must have shape"),
         ({"actual_seq_lengths": [0, 0, 13]}, "atten_mask must have shape"),
         ({"actual_seq_lengths": [5, 3, 13]}, "running totals"),

@@ -3,11 +3,13 @@
 import numpy as np
 import pytest
 import torch
+from torch.autograd import forward_ad
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import anynpu
 import torch_npu
+from anynpu.ops.core import record
 
 from ..cases import CASES, over
 
@@ -39,6 +41,56 @@ def test_autograd_finds_a_tensor_in_a_list_or_a_keyword(x):
     with_keyword = torch_npu.npu_rms_norm(x, gamma=torch.nn.Parameter(x[0]))[0]
     assert with_list.requires_grad
     assert with_keyword.requires_grad
+
+
+@pytest.fixture
+def calls(monkeypatch):
+    """For each run of `npu_swiglu`'s definition, whether autocast was on."""
+    (swiglu,) = (each for each in record.records if each.name == "npu_swiglu")
+    seen, definition = [], swiglu.definition
+
+    def spy(*args, **kwargs):
+        seen.append(torch.is_autocast_enabled("npu"))
+        return definition(*args, **kwargs)
+
+    torch_npu.npu_swiglu(torch.ones(2, 4, device="npu"))
+    monkeypatch.setattr(swiglu, "definition", spy)
+    return seen
+
+
+def test_a_definition_may_be_replaced_after_a_call(calls, x):
+    torch_npu.npu_swiglu(x)
+    assert calls == [False]
+
+
+def test_autocast_stops_at_the_definition(calls, x):
+    with torch.autocast("npu"):
+        torch_npu.npu_swiglu(x)
+    assert calls == [False]
+
+
+def test_only_a_call_that_autograd_would_follow_takes_care(x, monkeypatch):
+    careful, parameter = [], torch.nn.Parameter(x)
+    monkeypatch.setattr(record.Operator, "run_with_care", lambda _, x: careful.append(x))
+    torch_npu.npu_swiglu(x)
+    with torch.no_grad():
+        torch_npu.npu_swiglu(parameter)
+    assert not careful
+    torch_npu.npu_swiglu(parameter)
+    with forward_ad.dual_level():
+        torch_npu.npu_swiglu(forward_ad.make_dual(x, x))
+    assert len(careful) == 2
+
+
+def test_a_meta_tensor_gets_only_shapes():
+    x = torch.empty(1, 4, 16, device="meta")
+    assert torch_npu.npu_fused_infer_attention_score(x, x, x)[0].is_meta
+
+
+def test_the_profiler_sees_the_operator(x):
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        torch_npu.npu_swiglu(x)
+    assert "npu::npu_swiglu" in {each.name for each in profile.events()}
 
 
 def test_other_types_are_converted_or_refused(x):

@@ -14,6 +14,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from anynpu.native import core
 from anynpu.ops.attention import reference
 from anynpu.ops.attention.description import Attention, Backward, Gradients
 from anynpu.ops.attention.spans import Span, spans_of, suits_pytorch
@@ -38,7 +39,7 @@ def accepts(call: Attention) -> bool:
 def attend(call: Attention) -> None:
     lengths = call.key_lengths
     on_host, on_device = ((), lengths) if isinstance(lengths, Tensor) else (lengths, None)
-    _operator()(*_before_key_lengths(call), on_host, on_device, *_after_key_lengths(call))
+    _operator()((*_before_key_lengths(call), on_host, on_device, *_after_key_lengths(call)))
 
 
 # With npu tensors, the core forwards the operator as one task, which needs no Python.
@@ -46,10 +47,9 @@ submit = attend
 
 
 @functools.cache
-def _operator() -> Callable[..., None]:
+def _operator() -> Callable[[tuple[Any, ...]], None]:
     cpp.load()
-    # The usual entry first searches every argument and length for a `__torch_function__`.
-    return functools.partial(torch._C._dispatch_call_boxed, torch.ops.anynpu.attend.default._handle)
+    return core.Procedure("anynpu::attend").call
 
 
 class _Rectangle(NamedTuple):

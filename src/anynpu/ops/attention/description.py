@@ -6,13 +6,12 @@ a size of 1 is shared by all.
 """
 
 import functools
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from anynpu.native import core
 from anynpu.ops.core.checks import FLOATS
 
 # Further than any two positions are apart, and small enough to add to one in 32 bits.
@@ -20,7 +19,6 @@ UNBOUNDED = 2**30
 # The faults that only the device can see.
 BAD_BLOCK = "attention: block_table must hold one of the pool's {limit} blocks, but holds {value}"
 BAD_LENGTH = "attention: a sequence must have from 0 to {limit} keys, but one has {value}"
-_SCALARS = frozenset((int, float, bool, str, type(None)))
 
 
 class Band(NamedTuple):
@@ -106,7 +104,7 @@ class Attention(NamedTuple):
     dropout_key: Tensor | None = None
     keep_prob: float = 1.0
 
-    # What has been worked out for calls of the same `signature`. It never holds a tensor.
+    # What has been worked out for calls of the same `core.signature_of`. It never holds a tensor.
     memo: dict[Any, Any] | None = None
 
     @property
@@ -160,24 +158,6 @@ class Backward(NamedTuple):
 
 
 Gradients = Sequence[Tensor]  # of `Attention.inputs`
-
-
-def signature(arguments: Iterable[Any]) -> list[Any]:
-    """All but what lists hold and where tensors lie. Triton compiles for a pointer's alignment."""
-    return [
-        each if (kind := type(each)) in _SCALARS else len(each) if kind is list else _form(each)
-        for each in arguments
-    ]
-
-
-def _form(value: Any) -> Any:
-    if not isinstance(value, Tensor):
-        return len(value) if isinstance(value, (list, tuple)) else value
-    # The core reads a plain npu tensor in one call. The first eight bytes are its address.
-    if type(bound := core.binding_of(value)) is bytes:
-        return bound[0] % 16, bound[8:]
-    alignment = value.data_ptr() % 16
-    return value.shape, value.stride(), value.dtype, value.device, alignment, value.is_neg()
 
 
 @functools.lru_cache(512)

@@ -7,7 +7,7 @@ those, with `library.expanding`. A capture's tape lies below the dispatcher, and
 """
 
 import functools
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -123,7 +123,7 @@ class Operator:
             library.trace_as(op, self.functional or self._compute, always=True)
         elif self.is_expandable:
             library.trace_as(op, self._compute, always=False)
-        shortcut.offer(op, self._run_eagerly)
+        shortcut.offer(op, self)
 
     def arguments(self, args: Any, kwargs: Any) -> dict[str, Any]:
         return self._defaults | dict(zip(self._names, args, strict=False)) | kwargs
@@ -146,13 +146,11 @@ class Operator:
         with torch._C._AutoDispatchBelowAutograd():
             return self.op._op(*args, **kwargs)
 
-    def _run_eagerly(self, args: Any, kwargs: Any, tensors: Iterable[Any]) -> Any:
+    def run_with_care(self, /, *args: Any, **kwargs: Any) -> Any:
+        """An eager call that skips the dispatcher, but may need autograd or autocast."""
         if self.shapes and (args[0] if args else kwargs[self._names[0]]).is_meta:
             return self.op._op(*args, **kwargs)
         run = self._compute if torch._C._is_any_autocast_enabled() else self.definition
-        # PyTorch is slow to find that a value is no tensor, so it is shown only those that are.
-        if forward_ad._current_level < 0 and not gradients.is_recorded(*tensors):
-            return run(*args, **kwargs)
         return self._differentiate(run, args, kwargs)
 
     def _through_autograd(self, /, *args: Any, **kwargs: Any) -> Any:

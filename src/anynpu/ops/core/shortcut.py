@@ -6,17 +6,16 @@ That can be left out if it would change no argument, and nothing is watching for
 
 import enum
 import functools
-import itertools
-from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 from torch._ops import OpOverload, OpOverloadPacket
 
 from anynpu.device.dynamo import never_compile
+from anynpu.native import core
 
-Run = Callable[[tuple, dict[str, Any], Iterable[Any]], Any]
 # An argument's type, or for a list, the types of its elements.
 _Kind = type | frozenset[type]
 
@@ -32,29 +31,31 @@ _PYTHON_TYPES: dict[str, tuple[type, ...]] = {
 }
 
 
-def offer(op: OpOverload, run: Run) -> None:
-    """Has `op`, and the packet of which it is an overload, call `run` if they may.
+class Target(Protocol):
+    """What stands behind an operator. `core.kinds_of` says which calls are plain."""
 
-    It gets `args`, `kwargs`, and those of their values that are tensors or lists of them.
-    """
+    @property
+    def definition(self) -> Callable[..., Any]:
+        """Takes those. It is read at each call, since strict mode replaces it."""
+
+    def run_with_care(self, /, *args: Any, **kwargs: Any) -> Any:
+        """Takes the others."""
+
+
+def offer(op: OpOverload, target: Target) -> None:
+    """Has `op`, and the packet of which it is an overload, call `target` if they may."""
     for each, kind in ((op, _Overload), (op.overloadpacket, _Packet)):
-        runs = vars(each).setdefault("_runs", {})
-        runs[op] = run
-        vars(each)["_match"] = functools.lru_cache(256)(functools.partial(_match, runs))
+        targets = vars(each).setdefault("_targets", {})
+        targets[op] = target
+        vars(each)["_match"] = functools.lru_cache(256)(functools.partial(_match, targets))
         each.__class__ = kind
 
 
-class _Match(NamedTuple):
-    run: Run
-    holds_tensors: list[bool]  # for each value
-
-
 def _call(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-    if not _is_watched():
-        values = (*args, *kwargs.values()) if kwargs else args
-        kinds = [frozenset(map(type, v)) if type(v) is list else type(v) for v in values]
-        if match := self._match(tuple(kwargs), *kinds):
-            return match.run(args, kwargs, itertools.compress(values, match.holds_tensors))
+    if not core.is_watched():
+        is_plain, kinds = core.kinds_of(args, kwargs)
+        if target := self._match(*kinds):
+            return (target.definition if is_plain else target.run_with_care)(*args, **kwargs)
     return self._op(*args, **kwargs)
 
 
@@ -69,21 +70,12 @@ class _Packet(OpOverloadPacket):
     __call__ = _call
 
 
-def _is_watched() -> bool:
-    """By a mode, a transform of `torch.func`, TorchScript's tracer or the profiler."""
-    return bool(
-        torch._C._is_torch_function_mode_enabled()
-        or torch._C._len_torch_dispatch_stack()
-        or torch._C._are_functorch_transforms_active()
-        or torch._C._is_tracing()
-        or torch._C._autograd._profiler_enabled()
-    )
-
-
-def _match(runs: dict[OpOverload, Run], keywords: tuple[str, ...], *kinds: _Kind) -> _Match | None:
+def _match(
+    targets: dict[OpOverload, Target], keywords: tuple[str, ...], *kinds: _Kind
+) -> Target | None:
     """The overload that declares the very types given."""
     count = len(kinds) - len(keywords)
-    for op, run in runs.items():
+    for op, target in targets.items():
         arguments = op._schema.arguments
         names = [each.name for each in arguments if not each.kwarg_only][:count] + list(keywords)
         given = dict(zip(names, kinds, strict=False))
@@ -94,14 +86,8 @@ def _match(runs: dict[OpOverload, Run], keywords: tuple[str, ...], *kinds: _Kind
             for each in arguments
         )
         if fits and not given and len(set(names)) == len(kinds):
-            return _Match(run, list(map(_holds_tensors, kinds)))
+            return target
     return None
-
-
-def _holds_tensors(kind: _Kind) -> bool:
-    return (
-        any(map(_holds_tensors, kind)) if isinstance(kind, frozenset) else issubclass(kind, Tensor)
-    )
 
 
 def _is(kind: _Kind, declared: Any) -> bool:

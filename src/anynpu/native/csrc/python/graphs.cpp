@@ -86,26 +86,6 @@ Write write_of(const at::Tensor& target, std::string_view bytes) {
   return write;
 }
 
-// Equal for arguments that a launch would bind alike. Other tensors than npu's equal nothing.
-py::object binding_of(py::handle value) {
-  if (PyList_Check(value.ptr()) || PyTuple_Check(value.ptr())) {
-    py::list items;
-    for (py::handle item : value) items.append(binding_of(item));
-    return items;
-  }
-  if (PyLong_CheckExact(value.ptr()) || !THPVariable_Check(value.ptr()))
-    return py::reinterpret_borrow<py::object>(value);
-  const at::Tensor& tensor = THPVariable_Unpack(value.ptr());
-  if (!is_npu(tensor) || !tensor.has_storage() || tensor.is_nested() || tensor.is_neg()) {
-    return py::module_::import("builtins").attr("object")();
-  }
-  c10::SmallVector<int64_t, 16> words{int64_t(tensor.const_data_ptr()), tensor.device().index(),
-                                      int64_t(tensor.scalar_type()), tensor.is_conj()};
-  words.append(tensor.sizes().begin(), tensor.sizes().end());
-  words.append(tensor.strides().begin(), tensor.strides().end());
-  return py::bytes(reinterpret_cast<const char*>(words.data()), words.size_in_bytes());
-}
-
 void bind_tape(py::module_& module) {
   using Kind = TapeEntry::Kind;
   py::enum_<Kind>(module, "TapeKind")
@@ -199,7 +179,6 @@ void bind_graphs(py::module_& module) {
       .def("__len__", [](const Replacement& self) { return self.piece->launches.size(); })
       .def("repeatable",
            [](const Replacement& self) { return Repeatable{self.group, self.piece}; });
-  module.def("binding_of", &binding_of);
   module.def("repeat_update", &repeat_update);
   module.def("stage_update", [](c10::Stream stream) { return stage_update(stream_of(stream)); });
   module.def("install_update", [](c10::Stream stream, const Replacement& replacement) {

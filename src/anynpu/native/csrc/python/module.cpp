@@ -47,18 +47,16 @@ const c10::Event& event_of(py::handle event) {
 }
 
 py::list copy_of(const py::object& sequence) {
-  PyObject* list = PySequence_List(sequence.ptr());
-  if (!list) throw py::error_already_set();
-  return py::reinterpret_steal<py::list>(list);
+  return owned(PySequence_List(sequence.ptr()));
 }
 
 // Moves the tensors out of `values`, which keeps everything else and an Ellipsis for each tensor.
 Tensors take_tensors(py::list& values) {
   Tensors tensors;
   tensors.reserve(values.size());
-  for (size_t i = 0; i < values.size(); ++i) {
+  for (size_t i = 0, count = values.size(); i < count; ++i) {
     PyObject* value = PyList_GET_ITEM(values.ptr(), i);
-    if (!THPVariable_Check(value)) continue;
+    if (!is_tensor(value)) continue;
     tensors.push_back(THPVariable_Unpack(value));
     values[i] = py::ellipsis();
   }
@@ -69,7 +67,7 @@ Tensors take_tensors(py::list& values) {
 py::list with_tensors(const py::object& values, Tensors tensors) {
   py::list filled = copy_of(values);
   auto next = tensors.begin();
-  for (size_t i = 0; i < filled.size(); ++i) {
+  for (size_t i = 0, count = filled.size(); i < count; ++i) {
     if (PyList_GET_ITEM(filled.ptr(), i) != Py_Ellipsis) continue;
     filled[i] = py::reinterpret_steal<py::object>(THPVariable_Wrap(std::exchange(*next++, {})));
   }
@@ -217,12 +215,14 @@ PYBIND11_MODULE(_core, module) {
            py::arg("randomness") = Randomness::kNone, py::arg("name") = "task",
            py::arg("calls_host") = false)
       .def("submit", &PythonTask::submit);
+  bind_arguments(module);
   bind_distributed(module);
   bind_graphs(module);
   bind_memory(module);
   bind_observer(module);
   bind_packages(module);
   bind_pending_calls(module);
+  bind_plans(module);
   module.def("call_on_npu", &call_on_npu);
   module.def("engine_alias", [](const Tensor& tensor) { return Crossing().read(tensor); });
 }

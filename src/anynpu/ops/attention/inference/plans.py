@@ -3,10 +3,10 @@
 from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from anynpu.ops.attention.description import UNBOUNDED, Attention, memo_of, signature
+from anynpu.native import core
+from anynpu.ops.attention.description import UNBOUNDED, Attention, memo_of
 from anynpu.ops.attention.inference import lengths
 from anynpu.ops.attention.inference.arguments import Arguments, Dialect
 from anynpu.ops.attention.inference.contract import UNSHARED, check_unshared, describe
@@ -28,8 +28,6 @@ _SOURCES = {
     "key_padding": "kv_padding_size",
 }
 _QUERY_LENGTHS, _KEY_LENGTHS = map(Attention._fields.index, ("query_lengths", "key_lengths"))
-# `as_strided` without the dispatcher or a check of bounds, as Inductor's code makes its views.
-_view = torch._C._dynamo.guards._reinterpret_tensor  # type: ignore[attr-defined]
 
 
 def attend(dialect: Dialect, values: Values, read: Callable[[Dialect, Values], Arguments]) -> None:
@@ -37,7 +35,7 @@ def attend(dialect: Dialect, values: Values, read: Callable[[Dialect, Values], A
 
     `read` is called only if there is no plan.
     """
-    memo = memo_of(dialect.operator, *values, *signature(values.values()))
+    memo = memo_of(dialect.operator, core.signature_of(values))
     plan = memo.get("plan")
     call = plan and plan.fill(values)
     if call is None:
@@ -80,12 +78,10 @@ class _Plan:
         allocates: bool,
         views: list[tuple[int, str, Any]],
     ) -> None:
-        self._views = views
         self._fields = [None if isinstance(each, Tensor) else each for each in call]
-        self._results, self._neighbours = [], []
-        if allocates:
-            self._results = [(name, _hollow(values[name])) for name in ("out", "lse")]
-        else:
+        results = {name: values[name] for name in ("out", "lse") if allocates}
+        self._filler, self._neighbours = core.Filler(results, views), []
+        if not allocates:
             names = [
                 name for name in map(dialect.own_name, UNSHARED) if values.get(name) is not None
             ]
@@ -114,29 +110,21 @@ class _Plan:
             self._last_queries = (listed and list(listed), queries)
         fields[_QUERY_LENGTHS] = queries
         if self._most_keys is not None:
-            keys: Any = values.get(self._names[1])
+            given: Any = values.get(self._names[1])
             if not self._takes_keys_as_listed:
-                keys = self._reader.keys(keys, len(queries))
-            if min(keys) < 0 or max(keys) > self._most_keys:
+                given = self._reader.keys(given, len(queries))
+            if (keys := core.lengths_up_to(self._most_keys, given)) is None:
                 return None
-            fields[_KEY_LENGTHS] = tuple(keys)
+            fields[_KEY_LENGTHS] = keys
         for name, low, high in self._neighbours:
             if low < values[name].data_ptr() - values["out"].data_ptr() < high:
                 return None
-        for name, like in self._results:
-            values[name] = torch.empty_like(like)
-        for position, name, geometry in self._views:
-            fields[position] = _view(values[name], *geometry) if geometry else values[name]
+        self._filler.fill(fields, values)
         return Attention._make(fields)
 
 
 def _geometry(tensor: Tensor) -> tuple[tuple[int, ...], tuple[int, ...]]:
     return tuple(tensor.shape), tensor.stride()
-
-
-def _hollow(tensor: Tensor) -> Tensor:
-    """Has no memory, and serves only `empty_like`, which takes a third of `new_empty`'s time."""
-    return _view(tensor.new_empty(0), *_geometry(tensor))
 
 
 def _start(tensor: Tensor) -> tuple[Any, ...]:

@@ -6,8 +6,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from anynpu.native import core
 from anynpu.ops.attention import layouts
-from anynpu.ops.attention.description import UNBOUNDED, Attention, Band, memo_of, signature
+from anynpu.ops.attention.description import UNBOUNDED, Attention, Band, memo_of
 
 NO_LIMIT = 2**31 - 1
 ALIBI_ROWS = 1024
@@ -94,7 +95,7 @@ class Call(NamedTuple):
             dropout_mask=self.dropout_mask,
             dropout_key=self.dropout_key,
             keep_prob=self.keep_prob,
-            memo=memo_of(*signature((*self, bias))),
+            memo=memo_of(core.signature_of((*self, bias))),
             **band,
             **statistics,
         )
