@@ -3,7 +3,7 @@ import torch
 
 import anynpu
 from anynpu.engines.cuda import gpu
-from anynpu.ops.attention import cuda, description, items, launch, reference, triton
+from anynpu.ops.attention import cuda, decode, description, items, launch, reference, triton
 
 
 def use_reference(monkeypatch):
@@ -12,21 +12,32 @@ def use_reference(monkeypatch):
     monkeypatch.setattr(launch, "backward", reference.backward)
 
 
+def use_triton(monkeypatch):
+    """Takes the CUDA kernels away from the cuda engine."""
+    monkeypatch.setattr(cuda, "_KERNELS", (triton,))
+    monkeypatch.setattr(decode, "launch", lambda _: False)
+
+
 @pytest.fixture
 def reference_only(monkeypatch):
     use_reference(monkeypatch)
 
 
 @pytest.fixture
-def triton_only(request, monkeypatch):
+def triton_only(request, monkeypatch, new_plans):
     """The Triton kernels do both passes. On cpu they are interpreted."""
     if anynpu.engine_name() == "cpu":
         request.getfixturevalue("interpret")
         monkeypatch.setattr(gpu.Gpu, "has_pdl", False)  # the interpreter runs no PTX
         monkeypatch.setattr(launch, "kernels", lambda: cuda)
         monkeypatch.setattr(items, "key_lengths_of", key_lengths_on_cpu)
-    monkeypatch.setattr(cuda, "_KERNELS", (triton,))
+    use_triton(monkeypatch)
     monkeypatch.setattr(cuda, "suits_pytorch", lambda *_: False)
+
+
+@pytest.fixture
+def new_plans():
+    """For a test that changes what plans would remember."""
     description.memo_of.cache_clear()
     yield
     description.memo_of.cache_clear()

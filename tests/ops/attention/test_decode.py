@@ -9,10 +9,12 @@ import torch
 
 import anynpu
 from anynpu.engines.cuda import gpu, nvrtc
-from anynpu.ops.attention import decode, launch
+from anynpu.ops.attention import decode, items, launch
+from anynpu.ops.attention.decode.forms import source_of
 
 from ...engines import emulator
 from .calls import Call, Form
+from .conftest import key_lengths_on_cpu
 
 PAGED = Form(dtype=torch.bfloat16, heads=16, kv_heads=8, size=128, pool=3, block=48, mode=3)
 IN_RUNS = replace(PAGED, layout="BNSD", decode=True, mode=0, pool=5, block=32)
@@ -36,12 +38,12 @@ pytestmark = pytest.mark.skipif(
 
 
 @pytest.fixture
-def served(monkeypatch):
-    """Gives the form of each launch. The GPU has 3 processors."""
+def served(monkeypatch, new_plans):
+    """Gives the form of each plan. The GPU has 3 processors."""
     forms, kernels = [], decode._kernels
 
     def emulated(form, _device):
-        source = decode.source_of(form, emulator.PRIMITIVES)
+        source = source_of(form, emulator.PRIMITIVES)
         return [
             SimpleNamespace(
                 launch_early=functools.partial(lambda run, *given: run(*given, 1), each)
@@ -50,12 +52,12 @@ def served(monkeypatch):
         ]
 
     def attend(call):
-        lengths = torch.as_tensor(call.key_lengths, dtype=torch.int32)
-        if not decode.launch(call._replace(memo={}), None, None, lengths):
+        if not decode.launch(call):
             launch.reference.attend(call)
 
     if anynpu.engine_name() == "cpu":
         kernels = emulated
+        monkeypatch.setattr(items, "key_lengths_of", key_lengths_on_cpu)
         monkeypatch.setattr(
             launch.kernels(), "submit", functools.partial(launch.submit_as_task, attend)
         )
@@ -72,6 +74,13 @@ def test_it_agrees_with_float64(name, keys, served):
     """Unused storage holds NaN."""
     call = Call(FORMS[name], [1] * len(keys), keys)
     call.check(*call.run(strided=len(keys) == 1))
+    assert served
+
+
+def test_more_lengths_than_a_launch_can_list(served):
+    keys = [1 + each % 20 for each in range(decode.MOST_LISTED + 1)]
+    call = Call(FORMS["int8"], [1] * len(keys), keys)
+    call.check(*call.run())
     assert served
 
 
@@ -109,5 +118,5 @@ def test_what_it_leaves_to_triton(changes, served):
 @pytest.mark.parametrize("name", ["packed", "int8 in runs, one scale", "MLA"])
 def test_it_compiles_with_no_spills(name, served):
     Call(FORMS[name], [1], [1]).run()
-    report = nvrtc.build(nvrtc.stored(decode.source_of(served[0])), "sm_90", {})[1]
+    report = nvrtc.build(nvrtc.stored(source_of(served[0])), "sm_90", {})[1]
     assert report.count(" 0 bytes spill stores") == 2

@@ -10,14 +10,14 @@ from triton.runtime import driver
 
 from anynpu.engines.cuda import constants, gpu
 from anynpu.native import core
-from anynpu.ops.attention import cuda, items, reference, triton
+from anynpu.ops.attention import cuda, items, reference
 from anynpu.ops.attention.description import Attention, Backward
 from anynpu.ops.attention.training.call import Call as TrainingCall
 
 from ..crosscompile import compiling_for, over_gpus
 from ..interpreted import needs_interpreter
 from .calls import Call
-from .conftest import key_lengths_on_cpu
+from .conftest import key_lengths_on_cpu, use_triton
 from .test_kernels import FORMS
 
 
@@ -66,7 +66,7 @@ def test_it_compiles_and_fits_or_the_reference_runs(name, arch, monkeypatch, req
     references = []
     monkeypatch.setattr(reference, "attend", references.append)
     monkeypatch.setattr(reference, "backward", lambda call, _: references.append(call))
-    monkeypatch.setattr(cuda, "_KERNELS", (triton,))
+    use_triton(monkeypatch)
     monkeypatch.setattr(constants, "upload", lambda table, _: torch.from_numpy(table))
     monkeypatch.setattr(core, "keep_for_kernels", lambda _: None)
     monkeypatch.setattr(core, "fault_slot", lambda _: torch.zeros(2, dtype=torch.int64))

@@ -24,7 +24,7 @@ from anynpu.ops.attention.triton import backward as triton_backward
 from anynpu.ops.attention.triton.merge import merge_parts  # noqa: F401
 
 # Each `launch` in turn is offered the work, until one takes it.
-_KERNELS = (hopper, decode, triton)
+_KERNELS = (hopper, triton)
 # The others have too little shared memory for flash attention's backward pass on heads above 192.
 _TAKE_LARGEST_HEADS = ((8, 0), (9, 0))
 
@@ -40,6 +40,8 @@ def attend(call: Attention) -> None:
         call = call._replace(memo={})
     if call.block_table is not None and call.block_table.stride(1) != 1:
         call = call._replace(block_table=call.block_table.contiguous())
+    if decode.launch(call):
+        return
     sequences, lengths = items.Sequences.of(call), items.key_lengths_of(call)
     for sizes in items.by_size(sequences):
         # Larger tiles come first. So if none fits this GPU, `out`, which may be `query`, is intact.

@@ -1,4 +1,4 @@
-// Finishes the sequences that lie in several ranges. A team of warps takes 128 channels of a head.
+// Finishes the sequences that lie in several ranges. A team of warps takes a *run* of channels.
 
 // A sequence's parts, from `first` on.
 struct Cut {
@@ -60,11 +60,11 @@ static_assert(sizeof(Merging) <= MERGING_BYTES);
 // It starts when `decode` has stopped waiting, so it may read the lengths before its own wait.
 extern "C" __global__ void __launch_bounds__(WARPS * 32, 4)
     merge(const __grid_constant__ Arguments args) {
-  constexpr int RUNS = parts_of(VALUE_SIZE, 128);
+  constexpr int RUNS = parts_of(VALUE_SIZE, MERGED_CHANNELS);
   Merging& shared = *reinterpret_cast<Merging*>(shared_memory());
   const int warp = thread() / 32, run = (blockIdx.x * WARPS + warp) / args.team;
   const int listed = run / RUNS / HEADS, head = run / RUNS % HEADS;
-  const int channel = run % RUNS * 128 + thread() % 32 * 4;
+  const int channel = run % RUNS * MERGED_CHANNELS + thread() % 32 * 4;
   let_later_kernels_start();
   if (warp == 0) shared.list_cuts(args);
   __syncthreads();

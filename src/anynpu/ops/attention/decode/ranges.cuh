@@ -1,4 +1,4 @@
-// Shares out the decoding of a paged cache. `Form` in __init__.py defines the names in capitals.
+// Shares out the decoding of a paged cache. forms.py defines the names in capitals.
 //
 // A *step* is STEP keys. The steps of all sequences, end to end, are cut into equal *ranges*, on
 // the device, so a captured launch suits whatever lengths it later finds. A sequence that lies in
@@ -34,9 +34,12 @@ struct Arguments {
   Part (*parts)[HEADS];
   i64 *bad_block, *bad_length;
   i64 table_stride;
-  int sequences, key_limit, blocks, ranges;
+  int key_limit, sequences, blocks, ranges;
   int team;  // the warps that merge the same channels
   float scale;
+  int listed[MOST_LISTED];  // the lengths, if `lengths` is null. That spares the host a copy.
+
+  INLINE int length(int sequence) const { return (lengths ? lengths : listed)[sequence]; }
 };
 
 INLINE int steps_of(int keys) {
@@ -44,7 +47,7 @@ INLINE int steps_of(int keys) {
 }
 
 INLINE int length_of(const Arguments& args, int sequence) {
-  const int length = args.lengths[sequence];
+  const int length = args.length(sequence);
   if (length >= 0 && length <= args.key_limit) return length;
   report(args.bad_length, length, args.key_limit);
   return 0;
@@ -75,7 +78,7 @@ struct Tally {
   INLINE explicit Tally(const Arguments& args) : each(parts_of(args.sequences, 32)) {
     const int lane = thread() % 32;
     _Pragma("unroll 8") for (int at = lane * each; at < (lane + 1) * each; ++at) {
-      const u32 length = args.lengths[min(at, args.sequences - 1)];
+      const u32 length = args.length(min(at, args.sequences - 1));
       own += at < args.sequences ? steps_of(length <= args.key_limit ? length : 0) : 0;
     }
     int through = own;

@@ -13,7 +13,7 @@ from anynpu.fusion.emitters.cuda.resident.bodies import Writer, spell_float
 from anynpu.fusion.emitters.cuda.resident.geometry import THREADS, TILE, WARPS, Geometry
 from anynpu.fusion.resident import form
 from anynpu.fusion.resident.form import Axis, Index
-from anynpu.ops.attention.decode import WARP_SOURCE
+from anynpu.ops.attention.decode.forms import WARP_SOURCE
 from anynpu.ops.attention.description import BAD_BLOCK, BAD_LENGTH
 
 NAME = "resident"
