@@ -67,6 +67,12 @@ class Launch(Work):
         return [each.name for each in self.op._schema.arguments if each.is_out] if self.op else []
 
     @property
+    def given(self) -> dict[str, Any]:
+        """Its arguments, without those that take its results."""
+        outs = self.out_names
+        return {name: each for name, each in self.arguments.items() if name not in outs}
+
+    @property
     def members(self) -> list["Launch"]:
         return [self]
 

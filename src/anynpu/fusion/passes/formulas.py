@@ -81,8 +81,8 @@ def _normalized(x: Term, columns: int, eps: float | None, weight: Any, bias: Any
 
 
 # They take a launch's arguments, with a term for each tensor, and may answer None.
-_Formulas = dict[str, Callable[..., Term | None]]
-POINTWISE: _Formulas = {
+Formulas = dict[str, Callable[..., Term | None]]
+POINTWISE: Formulas = {
     "add": lambda x, other, alpha: x + _scaled(other, alpha),
     "anynpu::fast_gelu": lambda x: _gated(x, FAST_GELU_SLOPE * x),
     "clone": lambda x, memory_format: x,
@@ -103,7 +103,7 @@ POINTWISE: _Formulas = {
     "tanh": lambda x: apply(Op.TANH, x),
 }
 # These need whole rows, and take the number of columns first.
-BY_ROWS: _Formulas = {
+BY_ROWS: Formulas = {
     "_fused_rms_norm": lambda n, x, _, weight, eps: _normalized(x, n, eps, weight),
     "anynpu::rms_norm": lambda n, x, gamma, shift, eps: _normalized(x, n, eps, gamma + shift),
     "anynpu::swiglu": lambda n, gate, up: swiglu(gate, up),
@@ -120,7 +120,7 @@ def statement_of(launch: Launch, rows: int, columns: int) -> Statement | None:
     kind, views = launch.kind, launch.reads + launch.writes
     if kind not in POINTWISE and not (kind in BY_ROWS and _takes_rows(launch, rows, columns)):
         return None
-    given = [each for name, each in launch.arguments.items() if name not in launch.out_names]
+    given = list(launch.given.values())
     is_float32 = (
         all(view.dtype in form.FLOATS and view.numel for view in views)
         and not any(map(torch.is_tensor, given))

@@ -54,6 +54,11 @@ class Definition:
     is_statistic: bool = False  # it has one element for each row, beside its launch's main result
     is_stored: bool = False  # whoever reads it
 
+    @property
+    def domain(self) -> Sizes:
+        """Of the coordinates that `compute` takes."""
+        return self.view.sizes
+
 
 @dataclass(eq=False, kw_only=True)
 class Scatter(Definition):
@@ -62,6 +67,10 @@ class Scatter(Definition):
     sizes: Sizes
     # Where in `view` it goes, and a condition for that.
     place: Callable[[Reader, Coordinates], tuple[Index, int]]
+
+    @property
+    def domain(self) -> Sizes:
+        return self.sizes
 
 
 @dataclass(eq=False, kw_only=True)

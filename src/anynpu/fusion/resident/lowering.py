@@ -14,7 +14,6 @@ from anynpu.fusion.resident.definitions import (
     Attending,
     Node,
     Projection,
-    Scatter,
     Unfit,
     require,
 )
@@ -75,7 +74,7 @@ def lower(launch: Launch, tape: Tape, processors: int) -> list[Node]:
 def _check(node: Node) -> None:
     assert not isinstance(node, Attending)
     if not isinstance(node, Projection):
-        count = math.prod(node.sizes) if isinstance(node, Scatter) else node.view.numel
+        count = math.prod(node.domain)
         reduced = 0 if node.is_stored else max((each.numel for each in node.reads), default=0)
         require(max(count, reduced) <= MOST_ELEMENTS, f"it has over {MOST_ELEMENTS} elements")
     for view in filter(node.view.overlaps, node.reads):

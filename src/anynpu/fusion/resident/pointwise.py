@@ -1,8 +1,7 @@
 """Definitions of pointwise operators, norms and rotations."""
 
 import functools
-import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -34,9 +33,8 @@ def _at_most(x: Term, other: Term) -> Term:
     return apply(Op.OR, apply(Op.LESS, x, other), apply(Op.EQUAL, x, other))
 
 
-_Formulas = dict[str, Callable[..., Term | None]]
 # These leave their numbers in float32.
-_ARITHMETIC: _Formulas = formulas.POINTWISE | {
+_ARITHMETIC: formulas.Formulas = formulas.POINTWISE | {
     "abs": functools.partial(apply, Op.ABS),
     "cos": functools.partial(apply, Op.COS),
     "round": lambda x, decimals=0: None if decimals else apply(Op.ROUND, x),
@@ -46,7 +44,7 @@ _ARITHMETIC: _Formulas = formulas.POINTWISE | {
 _ON_INTEGERS = ("abs", "add", "mul", "neg", "rsub", "sub")
 _PARAMETERS = ("alpha", "approximate", "decimals", "exponent", "rounding_mode")
 # These first round their numbers to the type of their tensors.
-_EXACT: _Formulas = {
+_EXACT: formulas.Formulas = {
     "clamp": _clamped,
     "clamp_max": functools.partial(apply, Op.MIN),
     "clamp_min": functools.partial(apply, Op.MAX),
@@ -71,7 +69,7 @@ BY_ROWS = {*formulas.BY_ROWS, "anynpu::add_rms_norm"} - {"anynpu::swiglu"}
 
 def pointwise(launch: Launch) -> Iterator[Definition]:
     kind, out = launch.kind, launch.writes[0]
-    given = {name: each for name, each in launch.arguments.items() if name not in launch.out_names}
+    given = launch.given
     term: Term | None
     if kind in _MOVES:
         term = _moved(kind, list(given.values()), out)
@@ -176,7 +174,7 @@ def swiglu(launch: Launch) -> Iterator[Definition]:
 def reduction(launch: Launch) -> Iterator[Definition]:
     """Its results past the first are statistics, which nothing may use."""
     kind, out, x = launch.kind, launch.writes[0], launch.reads[0]
-    given = [each for name, each in launch.arguments.items() if name not in launch.out_names]
+    given = list(launch.given.values())
     require(all(each.dtype in FLOATS for each in launch.reads + launch.writes), "it has integers")
     require(not any(map(torch.is_tensor, given)), "it has a tensor on the host")
     columns = formulas.reduced_columns(launch)
@@ -230,6 +228,6 @@ def outer_product(launch: Launch) -> Iterator[Definition]:
     """A matrix product with nothing to sum, such as of positions and frequencies."""
     (out,) = launch.writes
     is_outer = launch.arguments["self"].sizes[-1] == 1 and out.dtype in FLOATS
-    require(is_outer and math.prod(out.sizes), "it is a batch of matrix products")
+    require(is_outer, "it is a batch of matrix products")
     left, right = (_term(each, out.sizes) for each in launch.reads)
     yield by_formula(out, left * right + 0.0)

@@ -59,7 +59,7 @@ class _Reader:
     first: Projection | None = None  # if this is an epilogue
     is_prologue: bool = False
     target: Index | None = None  # in the root's view
-    projections: dict[View, Projection] = field(default_factory=dict)  # by weights
+    weights: list[View] = field(default_factory=list)  # of the sums so far
     loaded: dict[int, int] = field(default_factory=dict)  # bytes for each element
     computed: dict[tuple[Node, Coordinates], int] = field(default_factory=dict)
 
@@ -101,10 +101,11 @@ class _Reader:
         if not is_in_line or not self._share_rows(first, node):
             raise _MustBeStored(self._other_than_root(node, first))
         weights = node.weights.narrow(0, column.constant, builder.columns)
-        self.projections.setdefault(weights, node)
-        if len(self.projections) > form.MOST_WEIGHTS:
+        if weights not in self.weights:
+            self.weights.append(weights)
+        if len(self.weights) > form.MOST_WEIGHTS:
             raise _MustBeStored(node)
-        return builder.add(form.Sum(list(self.projections).index(weights)))
+        return builder.add(form.Sum(self.weights.index(weights)))
 
     def _other_than_root(self, *nodes: Node) -> Node:
         return next(each for each in nodes if each is not self.root)
@@ -145,7 +146,7 @@ def jobs_of(flow: Flow) -> list[Job]:
 def _job(flow: Flow, root: Node) -> Job:
     if isinstance(root, Attending):
         return Job(root.stage, tuple(root.operands), tuple(root.reads), tuple(root.writes))
-    sizes = root.sizes if isinstance(root, Scatter) else root.view.sizes
+    sizes = root.domain
     count = math.prod(sizes)
     width = math.gcd(next((each for each in reversed(sizes) if each > 1), 1), _WIDTH)
     try:
@@ -168,7 +169,7 @@ def _job(flow: Flow, root: Node) -> Job:
 def _store(reader: _Reader) -> tuple[form.Body, form.Store, tuple[View, ...]]:
     """The root has an element for each of the body's, or one for each row. Also gives the reads."""
     root, builder = reader.root, reader.builder
-    sizes = root.sizes if isinstance(root, Scatter) else root.view.sizes
+    sizes = root.domain
     is_by_row = math.prod(sizes) < builder.rows * builder.columns
     parts = (
         [(builder.row, 1)] if is_by_row else [(builder.row, builder.columns), (builder.column, 1)]
@@ -204,7 +205,7 @@ def _product(flow: Flow, root: Definition, first: Projection, count: int) -> Job
         body, store, reads = _store(reader)
     except _NeedsRows as needed:
         raise _MustBeStored(first if needed.node is root else needed.node) from None
-    operands, weights = tuple(builder.views), tuple(reader.projections)
+    operands, weights = tuple(builder.views), tuple(reader.weights)
     prologue = _prologue(flow, root, first)
     if not prologue:
         is_gone = flow.is_overwritten(first.x, first, root) or root.view.overlaps(first.x)
