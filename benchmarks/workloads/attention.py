@@ -114,6 +114,14 @@ def _kernel_rows(context: Context) -> Iterator[Row]:
             work=work,
         )
 
+    def against_peak(
+        name: str, title: str, size: int, share: float, sides: list[Side], **more: object
+    ) -> Row:
+        if peak := context.peaks.get("B"):
+            title += f". The target is {share:.0%} of peak bandwidth"
+        target = Target("absolute", at_most=peak and size / (share * peak))
+        return _row(f"attention/{name}", title, target, sides, **more)
+
     for batch, length in context.pick(
         cpu=[(1, 8192), (16, 1024)],
         cuda=[(1, 32768), (16, 4096), (64, 2048), (256, 1024)],
@@ -135,10 +143,11 @@ def _kernel_rows(context: Context) -> Iterator[Row]:
     shape = context.pick(cpu=(16, 1024), cuda=(64, 2048), quick=(2, 300))
     problem = Problem(heads, *shape, context.dtype)
     int8_bytes = problem.cache_bytes // context.dtype.itemsize
-    yield _row(
-        "attention/int8",
+    yield against_peak(
+        "int8",
         f"Paged decode from an int8 cache, {problem}",
-        Target("speedup", at_least=1.4 if on_gpu else None),
+        int8_bytes,
+        0.8,
         [
             side("int8", problem.paged_int8, int8_bytes),
             side(str(context.dtype).removeprefix("torch."), problem.paged, problem.cache_bytes),
@@ -149,11 +158,12 @@ def _kernel_rows(context: Context) -> Iterator[Row]:
 
     shape = context.pick(cpu=(8, 2048), cuda=(64, 4096), quick=(2, 300))
     latent = LatentDecode(16, *shape, context.dtype)
-    size, peak = latent.cache_bytes, context.peaks.get("B")
-    yield _row(
-        "attention/mla",
-        f"Paged MLA decode, {latent}" + (". The target is 85% of peak bandwidth" if peak else ""),
-        Target("absolute", at_most=peak and size / (0.85 * peak)),
+    size = latent.cache_bytes
+    yield against_peak(
+        "mla",
+        f"Paged MLA decode, {latent}",
+        size,
+        0.85,
         [side("npu", latent.paged, size), side("dense matmuls", latent.dense, size, plain=True)],
         work=(size, "B"),
     )

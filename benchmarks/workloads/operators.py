@@ -130,7 +130,7 @@ def _attention_rows(context: Context) -> Iterator[Row]:
 
     sizes = context.pick(cpu=[(2, 1024)], cuda=[(16, 1024), (4, 4096), (1, 16384)], quick=[(1, 64)])
     for batch, length in sizes:
-        yield timing("step", batch, length, True, _AS_FAST)
+        yield timing("step", batch, length, True, Target("ratio", at_most=1))
         yield timing("forward", batch, length, False, Target("ratio", at_most=1))
 
     def peak(length: int, device: torch.device) -> Meter:
