@@ -20,6 +20,7 @@ def unlike(plain):
     return [
         *(plain, plain.T, plain[:2], plain[None], plain.view(torch.int32), moved(plain, 1)),
         *(plain.cpu(), plain.to("npu:1"), torch._neg_view(plain)),
+        *(plain.cpu().cfloat(), plain.cpu().cfloat().conj()),
         *(None, "BSH", "TND", torch.int8, 0, 1, 128, -1, 2**64, 2**65, 0.5, 0.25, [], [1], [1, 1]),
     ]
 

@@ -9,6 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import anynpu
 import torch_npu
+from anynpu.ops.attention.inference import plans
 from anynpu.ops.core import record
 
 from ..cases import CASES, over
@@ -82,7 +83,8 @@ def test_only_a_call_that_autograd_would_follow_takes_care(x, monkeypatch):
     assert len(careful) == 2
 
 
-def test_a_meta_tensor_gets_only_shapes():
+def test_a_meta_tensor_gets_only_shapes(monkeypatch):
+    monkeypatch.setattr(plans, "attend", None)
     x = torch.empty(1, 4, 16, device="meta")
     assert torch_npu.npu_fused_infer_attention_score(x, x, x)[0].is_meta
 

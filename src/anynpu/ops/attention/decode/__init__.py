@@ -7,6 +7,7 @@ latent.cu   MLA
 merge.cu   finishes the sequences that were cut
 """
 
+import ctypes
 import functools
 import math
 import operator
@@ -53,7 +54,7 @@ class _Launcher:
         merged = min(count, ranges) * heads * math.ceil(size / forms.MERGED_CHANNELS)
         self._grids = math.ceil(ranges * form.workers / WARPS), math.ceil(merged * team / WARPS)
         self._kernels = _kernels(form, device)
-        self._part_words = (ranges + count) * heads * (size + 4)  # see `Part`
+        self._part_words = 2 * ranges * heads * (size + 4)  # see `Part`
         self._sizes = count, call.key.size(0), ranges, team
 
         by_sequence = dict.fromkeys(("query", "query_rope", "out", "lse"), (int(call.packed), 2))
@@ -80,7 +81,13 @@ class _Launcher:
             *by_head,
             *(0 if lengths is None else lengths.data_ptr(), table.data_ptr(), parts.data_ptr()),
             *(faults.slot(BAD_BLOCK).data_ptr(), faults.slot(BAD_LENGTH).data_ptr()),
-            *(table.stride(0), call.key_limit, *self._sizes, call.scale, *listed),
+            *(
+                table.stride(0),
+                call.key_limit,
+                *self._sizes,
+                ctypes.c_float(call.scale).value,
+                *listed,
+            ),
         )
         for kernel, blocks in zip(self._kernels, self._grids, strict=True):
             kernel.launch_early(blocks, 32 * WARPS, arguments)

@@ -1,8 +1,10 @@
 // Finishes the sequences that lie in several ranges. A team of warps takes a *run* of channels.
 
-// A sequence's parts, from `first` on.
+// A sequence that lies in `count` ranges, from `first` on.
 struct Cut {
   short sequence, first, count;
+
+  INLINE int part(int number) const { return 2 * (first + number) + (number == 0); }
 };
 
 // Four channels of a `Part`.
@@ -24,7 +26,7 @@ INLINE Merged merge_some(const Arguments& args, Cut cut, int head, int channel) 
     Merged loaded[AT_ONCE];
     EACH(i, AT_ONCE) {
       if (first + i * args.team >= cut.count) continue;
-      const Part& part = args.parts[cut.first + first + i * args.team][head];
+      const Part& part = args.parts[cut.part(first + i * args.team)][head];
       const auto sums = *reinterpret_cast<const Vector<float, 4>*>(part.sums + channel);
       loaded[i] = {{sums.get(0), sums.get(1), sums.get(2), sums.get(3)}, part.top, part.total};
     }
@@ -49,7 +51,7 @@ struct Merging {
       const int parts = sequence < args.sequences ? (step - 1) / share - range + 1 : 1;
       const u32 are_cut = __ballot_sync(ALL_LANES, parts > 1);
       const int place = listed + __popc(are_cut & ((1u << lane) - 1));
-      if (parts > 1) cuts[place] = {short(sequence), short(range + sequence), short(parts)};
+      if (parts > 1) cuts[place] = {short(sequence), short(range), short(parts)};
       listed += __popc(are_cut);
     }
     if (lane == 0) count = listed;

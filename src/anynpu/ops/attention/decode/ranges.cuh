@@ -29,8 +29,7 @@ struct Arguments {
   ByHead<const STORED> key, value, key_rope;   // by block and key head
   ByHead<const SCALE> key_scale, value_scale;  // by key head and channel
   const int *lengths, *table;
-  // Along the steps, the range or the sequence changes from one part to the next. So the sum of
-  // the two is a part's index.
+  // Two for each range: of a sequence that began in an earlier one, and of one that begins in it.
   Part (*parts)[HEADS];
   i64 *bad_block, *bad_length;
   i64 table_stride;
@@ -209,7 +208,7 @@ struct Outlet {
 
   INLINE static Outlet from(const Arguments& args, int range, Cursor start) {
     const bool is_whole = start.key == 0 && steps_of(start.length) <= start.steps_left;
-    return {args, start.sequence, is_whole ? -1 : range + start.sequence};
+    return {args, start.sequence, is_whole ? -1 : 2 * range + (start.key == 0)};
   }
 
   template <int COUNT, class Sum>
