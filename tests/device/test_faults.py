@@ -29,10 +29,12 @@ def launch(request, plain):
         request.getfixturevalue("interpret")
 
     def run(inputs):
-        _inspect[1,](inputs[0], faults.slot(MESSAGE), 4, len(inputs[0]))
+        indices, message = inputs
+        _inspect[1,](indices, faults.slot(message), 4, len(indices))
         return []
 
-    return lambda indices: core.Task(run, 0, allocate_outputs=lambda _: []).submit([indices])
+    task = core.Task(run, 0, allocate_outputs=lambda _: [])
+    return lambda indices, message=MESSAGE: task.submit([indices, message])
 
 
 def npu(*indices):
@@ -65,6 +67,17 @@ def test_the_next_wait_raises_once(launch, wait, values):
     with pytest.raises(RuntimeError, match=REPORTED):
         wait(indices)
     wait(indices)
+
+
+@pytest.mark.parametrize("names", ["abc", "cba", "bca"])
+def test_of_several_the_first_is_raised(launch, names):
+    """The others may be its consequences."""
+    indices = npu(9)
+    for name in names:
+        launch(indices, f"{name}: {MESSAGE}")
+    with pytest.raises(RuntimeError, match=f"{names[0]}: {REPORTED}"):
+        torch.npu.synchronize()
+    torch.npu.synchronize()
 
 
 @pytest.mark.parametrize("is_replayed", [False, True])

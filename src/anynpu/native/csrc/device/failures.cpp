@@ -3,6 +3,7 @@
 #include <ATen/ops/from_blob.h>
 
 #include <list>
+#include <map>
 #include <set>
 
 #include "library.h"
@@ -34,6 +35,7 @@ struct SlotMemory {
 struct Slot {
   std::weak_ptr<Submitter> submitter;
   SlotMemory* memory;
+  uint64_t turn;  // of the last launch that asked for it
 };
 
 // Threads wait for this with the GIL, so no exception is destroyed under it.
@@ -44,6 +46,7 @@ auto& all_submitters = *new Submitters;
 auto& slots_by_message = *new std::unordered_map<std::string, std::vector<Slot>>;
 SlotMemory* slot_memory = nullptr;
 std::atomic<size_t> slots_in_use = 0;
+uint64_t turns = 0;
 
 thread_local std::shared_ptr<Submitter> acting_for;
 
@@ -66,26 +69,27 @@ bool has_faults() {
   return count;
 }
 
+void collect_fault(const std::string& message, const Slot& slot) {
+  SlotMemory& memory = *slot.memory;
+  c10::Error error({__func__, __FILE__, __LINE__}, fault_text(message, memory.value, memory.limit));
+  memory.limit = kNoFault;
+  Failure& failure = failures.emplace_back(Failure{std::make_exception_ptr(error)});
+  failure.streams.insert(nullptr);
+  if (slot.submitter.lock() != replayers()) return void(failure.submitters.insert(slot.submitter));
+  for (const auto& each : all_submitters) {
+    if (auto thread = each.lock(); thread && thread->replaying_on) failure.submitters.insert(each);
+  }
+}
+
+// In the order of their launches, since only the first is raised.
 void collect_faults() {
+  std::map<uint64_t, std::pair<const std::string*, const Slot*>> by_turn;
   for (const auto& [message, slots] : slots_by_message) {
-    for (const auto& [owner, memory] : slots) {
-      int64_t limit = memory->limit;
-      if (limit == kNoFault) continue;
-      c10::Error error({__func__, __FILE__, __LINE__}, fault_text(message, memory->value, limit));
-      memory->limit = kNoFault;
-      Failure& failure = failures.emplace_back(Failure{std::make_exception_ptr(error)});
-      failure.streams.insert(nullptr);
-      if (owner.lock() != replayers()) {
-        failure.submitters.insert(owner);
-        continue;
-      }
-      for (const auto& each : all_submitters) {
-        if (auto thread = each.lock(); thread && thread->replaying_on) {
-          failure.submitters.insert(each);
-        }
-      }
+    for (const Slot& slot : slots) {
+      if (slot.memory->limit != kNoFault) by_turn[slot.turn] = {&message, &slot};
     }
   }
+  for (const auto& [turn, fault] : by_turn) collect_fault(*fault.first, *fault.second);
 }
 
 SlotMemory& slot_for(const std::string& message) {
@@ -93,11 +97,14 @@ SlotMemory& slot_for(const std::string& message) {
   std::lock_guard lock(failures_mutex);
   std::vector<Slot>& slots = slots_by_message[message];
   for (Slot& slot : slots) {
-    if (slot.submitter.lock() == caller) return *slot.memory;
+    if (slot.submitter.lock() != caller) continue;
+    slot.turn = ++turns;
+    return *slot.memory;
   }
   for (Slot& slot : slots) {
     if (!slot.submitter.expired()) continue;
     slot.submitter = caller;
+    slot.turn = ++turns;
     return *slot.memory;
   }
   TORCH_CHECK(slots_in_use < kMostSlots, "All ", kMostSlots, " slots for faults are in use. Each ",
@@ -108,7 +115,7 @@ SlotMemory& slot_for(const std::string& message) {
   }
   SlotMemory& memory = slot_memory[slots_in_use];
   memory.limit = kNoFault;
-  slots.push_back({caller, &memory});
+  slots.push_back({caller, &memory, ++turns});
   ++slots_in_use;
   return memory;
 }
