@@ -19,10 +19,12 @@ MERGED_CHANNELS, MERGING_BYTES = 128, 13 * 1024
 _COMMON = {"out", "lse", "query", "key", "value", "key_lengths", "block_table"}
 _VECTOR, _LINE = 16, 128
 _LARGEST_HEAD, _LATENT, _ROPE, _MOST_LATENT_HEADS = 128, 512, 64, 16
-_GROUPED_BYTES, _LATENT_BYTES = 128 * 1024, 192 * 1024  # of shared memory
+_GROUPED_STEP, _LATENT_STEP = 16, 32  # keys
+# Of shared memory. On an H100, more copies under way are slower.
+_GROUPED_BYTES = {1: 64 * 1024, 2: 128 * 1024}  # by the size of an element
+_LATENT_BYTES = 160 * 1024
 # With fewer, a sequence is cut into so many parts that Triton's kernel is faster, except on int8.
 _FEWEST_PACKS = 8
-_INT8_STEP = 32
 
 
 class Form(NamedTuple):
@@ -62,10 +64,10 @@ def _grouped(call: Attention) -> Form | None:
     packs = key_heads * math.ceil(call.query.size(2) // key_heads / 8)
     if max(sizes) > _LARGEST_HEAD or (packs < _FEWEST_PACKS and call.key.dtype != torch.int8):
         return None
-    lines = sum(math.ceil(each * call.key.element_size() / _LINE) for each in sizes)
-    # Each run of a head should be a long enough piece of memory.
-    step = _INT8_STEP if call.key.dtype == torch.int8 and call.key.size(1) % _INT8_STEP == 0 else 16
-    return _completed(Form("grouped.cu", packs, _GROUPED_BYTES), call, step, WARPS * lines * _LINE)
+    element = call.key.element_size()
+    key_bytes = WARPS * _LINE * sum(math.ceil(each * element / _LINE) for each in sizes)
+    form = Form("grouped.cu", packs, _GROUPED_BYTES[element])
+    return _completed(form, call, _GROUPED_STEP, key_bytes)
 
 
 def _latent(call: Attention) -> Form | None:
@@ -76,7 +78,7 @@ def _latent(call: Attention) -> Form | None:
     if key != value or shape != (1, _LATENT, _ROPE) or heads > _MOST_LATENT_HEADS:
         return None
     key_bytes = (_LATENT + _ROPE) * call.key.element_size()
-    return _completed(Form("latent.cu", WARPS, _LATENT_BYTES), call, 32, key_bytes)
+    return _completed(Form("latent.cu", WARPS, _LATENT_BYTES), call, _LATENT_STEP, key_bytes)
 
 
 def _completed(form: Form, call: Attention, step: int, key_bytes: int) -> Form | None:

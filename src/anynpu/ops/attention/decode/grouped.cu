@@ -1,6 +1,8 @@
 // Decoding with heads of up to 128. A warp takes one range of one *pack*: up to 8 query heads of a
 // key head. The warps of a block read neighbouring memory, and never wait for each other.
 
+static_assert(STEP == 16);
+
 constexpr int PACKS = parts_of(GROUP, 8);
 constexpr bool IS_SCALED = sizeof(STORED) == 1;
 
@@ -14,10 +16,9 @@ struct Stage {
     keys.fill(args.key.at(from.block, from.key_head), from.at);
     values.fill(args.value.at(from.block, from.key_head), from.at);
   }
-  INLINE uint4 read(int first, Warp::Piece piece) {
-    if (!piece.exists(16)) return {};
-    const int key = first + piece.key;
-    return piece.is_value ? values.at(key, piece.channel) : keys.at(key, piece.channel);
+  INLINE uint4 read(Warp::Piece piece) {
+    if (!piece.exists(STEP)) return {};
+    return piece.is_value ? values.at(piece.key, piece.channel) : keys.at(piece.key, piece.channel);
   }
 };
 static_assert(sizeof(Stage) * STAGES * WARPS <= SHARED_BYTES);
@@ -84,12 +85,9 @@ extern "C" __global__ void __launch_bounds__(WARPS * 32, 1)
     do {
       walk.wait<1>();
       __syncwarp();
-      UNROLL for (int first = 0; first < STEP; first += 16) {
-        uint4 pieces[Warp::PIECES];
-        EACH(i, Warp::PIECES) pieces[i] = walk.stage().read(first, Warp::piece(i));
-        own.add(pieces, walk.at.keys_left() - first,
-                [&](float product, int) { return product * factor; });
-      }
+      uint4 pieces[Warp::PIECES];
+      EACH(i, Warp::PIECES) pieces[i] = walk.stage().read(Warp::piece(i));
+      own.add(pieces, walk.at.keys_left(), [&](float product, int) { return product * factor; });
       __syncwarp();
       walk.refill();
     } while (walk.advance());
