@@ -29,6 +29,13 @@ class Context:
         """The type in which the engine is normally used."""
         return {"cpu": torch.float32, "cuda": torch.bfloat16}[self.engine]
 
+    def against_peak(self, title: str, size: int, share: float) -> tuple[str, "Target"]:
+        """A row's title and target, if it is to read `size` bytes at a share of the peak."""
+        if "B" not in self.peaks:
+            return title, Target("absolute")
+        target = Target("absolute", at_most=size / (share * self.peaks["B"]))
+        return f"{title}. The target is {share:.0%} of peak bandwidth", target
+
 
 @dataclass(frozen=True)
 class Target:

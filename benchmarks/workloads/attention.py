@@ -114,14 +114,6 @@ def _kernel_rows(context: Context) -> Iterator[Row]:
             work=work,
         )
 
-    def against_peak(
-        name: str, title: str, size: int, share: float, sides: list[Side], **more: object
-    ) -> Row:
-        if peak := context.peaks.get("B"):
-            title += f". The target is {share:.0%} of peak bandwidth"
-        target = Target("absolute", at_most=peak and size / (share * peak))
-        return _row(f"attention/{name}", title, target, sides, **more)
-
     for batch, length in context.pick(
         cpu=[(1, 8192), (16, 1024)],
         cuda=[(1, 32768), (16, 4096), (64, 2048), (256, 1024)],
@@ -143,11 +135,9 @@ def _kernel_rows(context: Context) -> Iterator[Row]:
     shape = context.pick(cpu=(16, 1024), cuda=(64, 2048), quick=(2, 300))
     problem = Problem(heads, *shape, context.dtype)
     int8_bytes = problem.cache_bytes // context.dtype.itemsize
-    yield against_peak(
-        "int8",
-        f"Paged decode from an int8 cache, {problem}",
-        int8_bytes,
-        0.8,
+    yield _row(
+        "attention/int8",
+        *context.against_peak(f"Paged decode from an int8 cache, {problem}", int8_bytes, 0.8),
         [
             side("int8", problem.paged_int8, int8_bytes),
             side(str(context.dtype).removeprefix("torch."), problem.paged, problem.cache_bytes),
@@ -159,11 +149,9 @@ def _kernel_rows(context: Context) -> Iterator[Row]:
     shape = context.pick(cpu=(8, 2048), cuda=(64, 4096), quick=(2, 300))
     latent = LatentDecode(16, *shape, context.dtype)
     size = latent.cache_bytes
-    yield against_peak(
-        "mla",
-        f"Paged MLA decode, {latent}",
-        size,
-        0.85,
+    yield _row(
+        "attention/mla",
+        *context.against_peak(f"Paged MLA decode, {latent}", size, 0.85),
         [side("npu", latent.paged, size), side("dense matmuls", latent.dense, size, plain=True)],
         work=(size, "B"),
     )

@@ -77,9 +77,7 @@ def _with_operators(batch: int, quantized: bool, fused: bool, device: torch.devi
 def _against_peak(
     context: Context, name: str, title: str, size: int, share: float, sides: list[Side]
 ) -> Row:
-    at_most = size / (share * context.peaks["B"]) if "B" in context.peaks else None
-    title += f". The target is {share:.0%} of peak bandwidth"
-    target = Target("absolute", at_most=at_most)
+    title, target = context.against_peak(title, size, share)
     return Row(
         f"decoding/{name}", title, target, sides, work=(size, "B"), rounds=7, tolerance=_TOLERANCE
     )

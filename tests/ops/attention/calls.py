@@ -8,6 +8,7 @@ import random
 from dataclasses import dataclass
 from itertools import accumulate
 
+import pytest
 import torch
 
 import torch_npu
@@ -446,6 +447,12 @@ class Call:
     @property
     def operator(self):
         return getattr(torch_npu, "npu_fused_infer_attention_score" + "_v2" * self.is_v2)
+
+    def check_bad_block(self, column, block):
+        table = self.arguments["block_table"].clone()
+        table[0, column] = block
+        with pytest.raises(RuntimeError, match=rf"block_table.*\b{self.blocks}\b.*{block}"):
+            self.run(block_table=table)[0].cpu()
 
     def run(self, strided=False, **changes):
         return self.operator(**self.on_npu(strided, **changes))

@@ -86,11 +86,7 @@ def test_more_lengths_than_a_launch_can_list(served):
 
 @pytest.mark.parametrize("block", [-1, 2**31 - 1])
 def test_a_block_outside_the_pool_is_reported(block, served):
-    call = Call(PAGED, [1], [300])
-    table = call.arguments["block_table"].clone()
-    table[0, 5] = block
-    with pytest.raises(RuntimeError, match=rf"block_table.*\b{call.blocks}\b.*{block}"):
-        call.run(block_table=table)[0].cpu()
+    Call(PAGED, [1], [300]).check_bad_block(5, block)
     assert served
 
 

@@ -207,11 +207,7 @@ def test_it_writes_over_the_query_and_nowhere_else(served):
 @needs_hopper
 @pytest.mark.parametrize("block", [-1, 2**31 - 1])
 def test_a_block_outside_the_pool_is_reported(block, served):
-    call = Call(SMALL, [100], [300])
-    table = call.arguments["block_table"].clone()
-    table[0, 11] = block
-    with pytest.raises(RuntimeError, match=rf"block_table.*\b{call.blocks}\b.*{block}"):
-        call.run(block_table=table)[0].cpu()
+    Call(SMALL, [100], [300]).check_bad_block(11, block)
 
 
 @needs_hopper

@@ -8,7 +8,6 @@ import pytest
 import torch
 
 import torch_npu
-from anynpu.ops.attention import description
 from anynpu.ops.attention.inference import plans
 
 from .calls import Call
@@ -16,11 +15,10 @@ from .test_kernels import DECODE, FORMS, SMALL
 
 
 @pytest.fixture
-def checked(monkeypatch):
+def checked(monkeypatch, new_plans):
     """The calls that have been checked in full."""
     calls, describe = [], plans.describe
     monkeypatch.setattr(plans, "describe", lambda *args: calls.append(None) or describe(*args))
-    description.memo_of.cache_clear()
     return calls
 
 

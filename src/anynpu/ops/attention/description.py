@@ -113,6 +113,14 @@ class Attention(NamedTuple):
         return self.query, self.key.squeeze(3), self.value.squeeze(3)
 
     @property
+    def value_is_key(self) -> bool:
+        """As in a latent cache, which a kernel then reads once."""
+        key, value = (
+            (each.data_ptr(), each.shape, each.stride()) for each in (self.key, self.value)
+        )
+        return key == value
+
+    @property
     def has_dropout(self) -> bool:
         return self.dropout_mask is not None or self.dropout_key is not None
 

@@ -56,6 +56,7 @@ class _Launcher:
         self._kernels = _kernels(form, device)
         self._part_words = 2 * ranges * heads * (size + 4)  # see `Part`
         self._sizes = count, call.key.size(0), ranges, team
+        self._scale = ctypes.c_float(call.scale).value  # `struct` would refuse one that overflows
 
         by_sequence = dict.fromkeys(("query", "query_rope", "out", "lse"), (int(call.packed), 2))
         by_block = dict.fromkeys(("key", "value", "key_rope"), (0, 2))
@@ -81,13 +82,7 @@ class _Launcher:
             *by_head,
             *(0 if lengths is None else lengths.data_ptr(), table.data_ptr(), parts.data_ptr()),
             *(faults.slot(BAD_BLOCK).data_ptr(), faults.slot(BAD_LENGTH).data_ptr()),
-            *(
-                table.stride(0),
-                call.key_limit,
-                *self._sizes,
-                ctypes.c_float(call.scale).value,
-                *listed,
-            ),
+            *(table.stride(0), call.key_limit, *self._sizes, self._scale, *listed),
         )
         for kernel, blocks in zip(self._kernels, self._grids, strict=True):
             kernel.launch_early(blocks, 32 * WARPS, arguments)

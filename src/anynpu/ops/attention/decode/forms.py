@@ -72,10 +72,9 @@ def _grouped(call: Attention) -> Form | None:
 
 def _latent(call: Attention) -> Form | None:
     assert call.query_rope is not None
-    key, value = ((each.data_ptr(), each.shape, each.stride()) for each in (call.key, call.value))
     _, _, heads, size = call.query.shape
     shape = call.key.size(2), size, call.query_rope.size(3)
-    if key != value or shape != (1, _LATENT, _ROPE) or heads > _MOST_LATENT_HEADS:
+    if not call.value_is_key or shape != (1, _LATENT, _ROPE) or heads > _MOST_LATENT_HEADS:
         return None
     key_bytes = (_LATENT + _ROPE) * call.key.element_size()
     return _completed(Form("latent.cu", WARPS, _LATENT_BYTES), call, _LATENT_STEP, key_bytes)

@@ -56,7 +56,6 @@ def form_of(call: Attention) -> Form:
     rope_size = 0 if call.query_rope is None else call.query_rope.size(3)
     main = max(1 << size.bit_length() - 1, _LEAST_WIDTH)
     widens = key.dtype == torch.int8 and call.query.dtype != torch.float32
-    is_key = len({(each.data_ptr(), each.shape, each.stride()) for each in (key, value)}) == 1
     return Form(
         call.query.size(2) // key.size(2),
         *(size, main, _width(size - main), value_size, _width(value_size)),
@@ -64,7 +63,7 @@ def form_of(call: Attention) -> Form:
         *(key.size(4), value.size(4), 0 if rope is None else rope.size(4)),
         0 if call.block_table is None else key.size(1),
         tl.float16 if widens else _OPERANDS[call.query.dtype],
-        is_key and main == size,
+        call.value_is_key and main == size,
         call.from_end and not call.has_dropout,  # which has spans, whose bands are shifted
     )
 
