@@ -20,6 +20,11 @@ def slot(message: str) -> Tensor:
     return core.fault_slot(message)
 
 
+def address(message: str) -> int:
+    """Of that slot, for a kernel in CUDA C++."""
+    return core.fault_address(message)
+
+
 def check(bad: Tensor, values: Tensor, limit: int | Tensor, message: str) -> None:
     """Reports one of the integers `values` at which `bad` holds. `limit` is not negative."""
     if not bad.numel():

@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import threading
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
@@ -161,13 +162,19 @@ def tensor_map(
     return ctypes.string_at(_checked(encoded).getPtr(), 128)
 
 
+_thread = threading.local()
+
+
 def _bind_context() -> None:
     """A thread has no context until it calls the runtime, and the driver's calls need one."""
+    if hasattr(_thread, "has_context"):
+        return
     from cuda.bindings import driver
 
     if not int(_checked(driver.cuCtxGetCurrent())):
         context = _checked(driver.cuDevicePrimaryCtxRetain(torch.cuda.current_device()))
         _checked(driver.cuCtxSetCurrent(context))
+    _thread.has_context = True
 
 
 def _checked(returned: tuple[Any, ...]) -> Any:

@@ -217,8 +217,12 @@ void conclude_wait(const Stream& stream) {
   }
 }
 
+volatile int64_t* fault_address(const std::string& message) {
+  return &slot_for(message).value;
+}
+
 at::Tensor fault_slot(const std::string& message, c10::Device device) {
-  return words_at(&slot_for(message).value, {2}, device);
+  return words_at(fault_address(message), {2}, device);
 }
 
 void register_fault_operator() {

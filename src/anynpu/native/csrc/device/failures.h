@@ -46,8 +46,9 @@ void report_failure(const Stream& stream);
 // The same, after the engine has finished the stream's work.
 void conclude_wait(const Stream& stream);
 
-// Two int64 that a kernel on `device` sets to a bad value, and to a limit that is not negative.
+// Two int64 that a kernel sets to a bad value, and to a limit that is not negative.
 // They take the places of {value} and {limit} in `message`.
+ANYNPU_API volatile int64_t* fault_address(const std::string& message);
 ANYNPU_API at::Tensor fault_slot(const std::string& message, c10::Device device);
 // Defines anynpu::report_fault, which does the same for code that is made of operators.
 void register_fault_operator();

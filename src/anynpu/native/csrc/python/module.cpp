@@ -158,6 +158,8 @@ PYBIND11_MODULE(_core, module) {
   module.def("hardware_index", &hardware_index);
   module.def("synchronize", &synchronize_device);
   module.def("default_generator", &default_generator);
+  module.def("fault_address",
+             [](const std::string& message) { return uintptr_t(fault_address(message)); });
   module.def("fault_slot",
              [](const std::string& message) { return fault_slot(message, placement(-1).device); });
 

@@ -81,7 +81,7 @@ class _Launcher:
         arguments = self._struct.pack(
             *by_head,
             *(0 if lengths is None else lengths.data_ptr(), table.data_ptr(), parts.data_ptr()),
-            *(faults.slot(BAD_BLOCK).data_ptr(), faults.slot(BAD_LENGTH).data_ptr()),
+            *(faults.address(BAD_BLOCK), faults.address(BAD_LENGTH)),
             *(table.stride(0), call.key_limit, *self._sizes, self._scale, *listed),
         )
         for kernel, blocks in zip(self._kernels, self._grids, strict=True):
