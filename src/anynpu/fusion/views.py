@@ -62,6 +62,11 @@ class View:
         return math.prod(self.sizes)
 
     @property
+    def is_dense(self) -> bool:
+        """Of one that repeats no element."""
+        return self.numel * self.dtype.itemsize == self.end - self.start
+
+    @property
     def layout(self) -> Layout:
         return Layout(self.dtype, self.sizes, self.strides, self.start % _ALIGNMENT == 0)
 
@@ -76,6 +81,11 @@ class View:
         return (
             self.transient == other.transient and self.start < other.end and other.start < self.end
         )
+
+    def spans(self, other: "View") -> bool:
+        """Whether the other has its type, and lies between its first element and its last."""
+        is_alike = (self.transient, self.dtype) == (other.transient, other.dtype)
+        return is_alike and self.start <= other.start and other.end <= self.end
 
     def repeats_elements(self) -> bool:
         """True also for some that do not, which only `as_strided` can make."""

@@ -85,6 +85,9 @@ class Program:
         cos, sin = self.constant(2, 1, 1, 1, self.width) + 0.5
         return torch_npu.npu_rotary_mul(a[None, :, None], cos, sin, "interleave")[0, :, 0]
 
+    def step_rotate_in_place(self, a, b):
+        return a.copy_(self.step_rotate_pairs(a, b))
+
     def step_transpose(self, a, b):
         return a.T.contiguous().view(a.shape) + b[:1]
 

@@ -4,7 +4,7 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 import torch
@@ -53,6 +53,9 @@ class Definition:
     is_pointwise: bool = False
     is_statistic: bool = False  # it has one element for each row, beside its launch's main result
     is_stored: bool = False  # whoever reads it
+    is_copy: bool = False  # of its one read
+    # Views that `compute` asks for, and those among `reads` that hold the same.
+    moved: dict[View, View] = field(default_factory=dict)
 
     @property
     def domain(self) -> Sizes:
@@ -92,6 +95,14 @@ class Attending:
 Node = Definition | Attending
 
 
+def reads_of(node: Node) -> list[View]:
+    return [*node.reads, node.x] if isinstance(node, Projection) else node.reads
+
+
+def writes_of(node: Node) -> list[View]:
+    return node.writes if isinstance(node, Attending) else [node.view]
+
+
 def scratch(dtype: torch.dtype, sizes: Sizes) -> View:
     """Memory that no launch names."""
     no_operand: Any = None
@@ -104,7 +115,8 @@ def by_formula(view: View, term: Term) -> Definition:
     def compute(reader: Reader, at: Coordinates) -> int:
         return evaluate(reader, term, at)
 
-    return Definition(view, list(dict.fromkeys(term.reads())), compute, is_pointwise=True)
+    reads, is_copy = list(dict.fromkeys(term.reads())), isinstance(term.source, View)
+    return Definition(view, reads, compute, is_pointwise=True, is_copy=is_copy)
 
 
 def by_rows(view: View, term: Term, sizes: Sizes, columns: int) -> Definition:

@@ -71,6 +71,7 @@ class _Reader:
         return self.computed[node, at]
 
     def read(self, view: View, at: Coordinates) -> int:
+        view = self.node.moved.get(view, view)
         builder, source = self.builder, self.flow.source(self.node, view)
         if source:
             own = source.view

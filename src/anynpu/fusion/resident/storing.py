@@ -5,7 +5,15 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable
 from typing import NamedTuple
 
-from anynpu.fusion.resident.definitions import Attending, Definition, Node, Projection, Scatter
+from anynpu.fusion.resident.definitions import (
+    Attending,
+    Definition,
+    Node,
+    Projection,
+    Scatter,
+    reads_of,
+    writes_of,
+)
 from anynpu.fusion.resident.form import MOST_WORDS
 from anynpu.fusion.views import View
 
@@ -176,19 +184,8 @@ def _is_statistic(node: Node) -> bool:
     return isinstance(node, Definition) and node.is_statistic
 
 
-def reads_of(node: Node) -> list[View]:
-    return [*node.reads, node.x] if isinstance(node, Projection) else node.reads
-
-
-def writes_of(node: Node) -> list[View]:
-    return node.writes if isinstance(node, Attending) else [node.view]
-
-
 def _defines_all(writer: Node, view: View) -> bool:
     if isinstance(writer, Attending | Scatter):
         return False
     own = writer.view
-    if own.dtype != view.dtype or not own.start <= view.start <= view.end <= own.end:
-        return False
-    is_dense = own.numel * own.dtype.itemsize == own.end - own.start
-    return is_dense or own.path_to(view) is not None
+    return own.spans(view) and (own.is_dense or own.path_to(view) is not None)

@@ -8,9 +8,9 @@ from typing import NamedTuple
 from anynpu.fusion.options import Options
 from anynpu.fusion.passes import runs
 from anynpu.fusion.passes.attention import SDPA
-from anynpu.fusion.resident import attention, lowering, phases, staging
-from anynpu.fusion.resident.definitions import Node, Projection, Unfit
-from anynpu.fusion.resident.storing import Flow, Memories, writes_of
+from anynpu.fusion.resident import attention, lowering, phases, staging, write_backs
+from anynpu.fusion.resident.definitions import Node, Projection, Unfit, writes_of
+from anynpu.fusion.resident.storing import Flow, Memories
 from anynpu.fusion.tape import Tape
 from anynpu.fusion.views import View
 from anynpu.fusion.work import Fused, Launch
@@ -128,7 +128,7 @@ class Finder:
         def is_seen(view: View) -> bool:
             return not view.transient or is_shared(view.transient)
 
-        flow = Flow([node for each in members for node in each.nodes], is_seen)
+        flow = Flow(write_backs.put_off([node for x in members for node in x.nodes]), is_seen)
         arranged = phases.arrange(staging.jobs_of(flow), flow.memories)
         node, reads, writes = phases.node_of(arranged, is_seen)
         if len(node.stages) > _MOST_STAGES:
