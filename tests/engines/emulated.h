@@ -274,8 +274,6 @@ struct alignas(16) Rows {
   bool are_weights;
 };
 
-constexpr int ARRIVALS_OF_A_COPY = 32;
-
 inline void prefetch(Rows rows) {
   if ((rows.address | rows.stride | rows.bytes) % 16) __trap();
 }

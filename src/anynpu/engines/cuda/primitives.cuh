@@ -9,7 +9,7 @@ using i64 = long long;
 
 #define INLINE __device__ __forceinline__
 #define UNROLL _Pragma("unroll")
-#define HAS_BULK_COPIES (__CUDA_ARCH__ >= 900)
+#define IS_HOPPER_OR_LATER (__CUDA_ARCH__ >= 900)
 
 struct bf16 {
   u16 bits;
@@ -93,7 +93,7 @@ INLINE void let_later_kernels_start() {
 constexpr u64 EVICT_FIRST = 0x12F0000000000000;
 
 // A thread's own copies into shared memory. One that does not exist reads nothing, and gives zeros.
-INLINE void start_copy(uint4& to, const void* from, bool exists) {
+INLINE void start_copy(uint4& to, const void* from, bool exists = true) {
   // Shared memory begins at 1,024, so this changes nothing. But ptxas 13.0 would split a plain sum
   // into a uniform part and the rest, and with a cache hint that is an illegal instruction.
   const u32 address = max(in_shared(&to), threadIdx.x);
@@ -132,7 +132,7 @@ INLINE bool rest() {
   return false;
 }
 
-#if HAS_BULK_COPIES
+#if IS_HOPPER_OR_LATER
 #define WAIT "try_wait"  // which sleeps
 #else
 #define WAIT "test_wait"
@@ -144,9 +144,6 @@ struct Signal {
 
   INLINE void init(int count) {
     asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(in_shared(this)), "r"(count));
-#if HAS_BULK_COPIES
-    asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
-#endif
   }
   INLINE void arrive() {
     asm volatile("{ .reg .b64 s; mbarrier.arrive.shared.b64 s, [%0]; }" ::"r"(in_shared(this))
@@ -173,69 +170,41 @@ struct alignas(16) Rows {
 };
 
 // A whole warp calls these.
-#if HAS_BULK_COPIES
-constexpr u64 EVICT_NORMAL = 0x1000000000000000;
-constexpr int ARRIVALS_OF_A_COPY = 1;
-
-// With `lane == 0`, the compiler would loop over the lanes around each bulk instruction.
-INLINE bool is_elected() {
-  u32 is;
-  asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p; }" : "=r"(is));
-  return is;
-}
-// With no branch between them, the instructions of a whole tile overlap.
-template <class Visit>
-INLINE void for_each_row(Rows rows, Visit visit) {
-  if (rows.count == 8) {
-    UNROLL for (u32 row = 0; row < 8; ++row) visit(row);
-  } else {
-    _Pragma("unroll 1") for (u32 row = 0; row < rows.count; ++row) visit(row);
-  }
-}
+//
+// Not a bulk copy: a fence waits for those of its whole processor, 2 us where it would take 0.8.
 INLINE void copy(Rows rows, char* to, int pitch, Signal& done) {
-  if (!is_elected()) return;
-  asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(in_shared(&done)),
-               "r"(rows.count * rows.bytes)
-               : "memory");
-  for_each_row(rows, [&](u32 row) {
-    asm volatile(
-        "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
-        " [%0], [%1], %2, [%3], %4;" ::"r"(in_shared(to) + row * pitch),
-        "l"(rows.address + u64(row) * rows.stride), "r"(u32(rows.bytes)), "r"(in_shared(&done)),
-        "l"(EVICT_FIRST)
-        : "memory");
-  });
-}
-INLINE void prefetch(Rows rows) {
-  if (!is_elected()) return;
-  for_each_row(rows, [&](u32 row) {
-    asm volatile("cp.async.bulk.prefetch.L2.global.L2::cache_hint [%0], %1, %2;" ::"l"(
-                     rows.address + u64(row) * rows.stride),
-                 "r"(u32(rows.bytes)), "l"(rows.are_weights ? EVICT_FIRST : EVICT_NORMAL));
-  });
-}
-INLINE void finish_copies() {}
-#else
-constexpr int ARRIVALS_OF_A_COPY = 32;
-
-INLINE void copy(Rows rows, char* to, int pitch, Signal& done) {
-  for (u32 at = threadIdx.x % 32 * 16; at < rows.bytes; at += 32 * 16) {
-    UNROLL for (int row = 0; row < 8; ++row) {
-      if (row >= rows.count) break;
-      asm volatile(
-          "cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(in_shared(to + row * pitch + at)),
-          "l"(rows.address + u64(row) * rows.stride + at)
-          : "memory");
+  _Pragma("unroll 1") for (u32 at = threadIdx.x % 32 * 16; at < rows.bytes; at += 32 * 16) {
+    UNROLL for (u32 row = 0; row < 8; ++row) {
+      if (row >= rows.count) continue;
+      const u64 from = rows.address + at + u64(row) * rows.stride;
+      start_copy(*reinterpret_cast<uint4*>(to + at + row * pitch), reinterpret_cast<void*>(from));
     }
   }
   asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(in_shared(&done))
                : "memory");
 }
-INLINE void prefetch(Rows) {}
 INLINE void finish_copies() {
   asm volatile("cp.async.wait_all;" ::: "memory");
 }
+INLINE void prefetch(Rows rows) {
+#if IS_HOPPER_OR_LATER
+  constexpr u64 EVICT_NORMAL = 0x1000000000000000;
+  u32 is_elected;  // with `lane == 0`, the compiler would loop over the lanes around each row
+  asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p; }"
+               : "=r"(is_elected));
+  if (!is_elected) return;
+  auto fetch = [&](u32 row) {
+    asm volatile("cp.async.bulk.prefetch.L2.global.L2::cache_hint [%0], %1, %2;" ::"l"(
+                     rows.address + u64(row) * rows.stride),
+                 "r"(u32(rows.bytes)), "l"(rows.are_weights ? EVICT_FIRST : EVICT_NORMAL));
+  };
+  if (rows.count == 8) {  // with no branch between them, the instructions overlap
+    UNROLL for (u32 row = 0; row < 8; ++row) fetch(row);
+  } else {
+    _Pragma("unroll 1") for (u32 row = 0; row < rows.count; ++row) fetch(row);
+  }
 #endif
+}
 
 // d += a @ b, for 16 rows of a, 8 columns of b, and 32 bytes of each. `a` has the rows lane / 4 in
 // its even words, and 8 further down in its odd ones.

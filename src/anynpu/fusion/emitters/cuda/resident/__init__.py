@@ -24,7 +24,7 @@ from anynpu.native import core
 _SHARED_BYTES = 227 * 1024
 _PACE = 0.92  # of the memory's peak
 _PACE_AT_A_BARRIER = 0.7
-_LOOKAHEAD_SHARE = 0.125  # of the L2 cache
+_LOOKAHEAD_SHARE = 0.16  # of the L2 cache
 
 
 class Pace(NamedTuple):
@@ -75,12 +75,12 @@ def arguments(
     reads = tables.reads(layout, address)
     made = tables.records(layout, address), reads, np.zeros(16, np.uint64)
     uploaded = [upload(each.view(np.uint8)) for each in made]
-    slots = [faults.slot(each) for each in source.messages_of(node)]
+    slots = [faults.address(each) for each in source.messages_of(node)]
     packed = struct.pack(
         f"=4Q5i4x{len(slots)}Q",
         *map(Tensor.data_ptr, uploaded),
         *(0, len(node.phases), reads.shape[1], *pace),
-        *map(Tensor.data_ptr, slots),
+        *slots,
     )
     return packed, [workspace, *uploaded]
 

@@ -2,8 +2,8 @@
 // memory busy: one fetches weights into the L2 cache, and COPIERS copy them on into a ring in
 // shared memory.
 //
-// The generated code defines BLOCKS, WARPS, COPIERS, SLOTS, CHUNK, SCRATCH, STAGED, WORDS and
-// FAULTS.
+// The generated code defines BLOCKS, WARPS, COPIERS, SLOTS, CHUNK, SCRATCH, STAGED, WORDS,
+// FAULTS and LOADS_MANY_ROWS.
 
 constexpr int THREADS = WARPS * 32;
 constexpr int TILE = 8;            // a slot of the ring has CHUNK bytes of this many rows
@@ -157,8 +157,7 @@ INLINE void fetch(const Arguments& arguments, Shared& shared) {
     const bool is_at_barrier = counted(shared.crossings) % 2;
     pause = rows.count * rows.bytes *
             (is_at_barrier ? arguments.slow_page_time : arguments.page_time) / 4096;
-    const bool is_copied_now = rows.are_weights && fetched < int(counted(shared.taken)) + SLOTS;
-    if (!__any_sync(ALL_LANES, is_copied_now)) prefetch(rows);
+    prefetch(rows);
     fetched += rows.are_weights;
     if (rows.are_weights && threadIdx.x % 32 == 0) count(shared.fetched);
   });
@@ -173,6 +172,7 @@ INLINE void copy_weights(const Arguments& arguments, Shared& shared) {
     if (number % COPIERS == own) {
       wait_past(shared.fetched, number, fetched);
       wait_until([&] { return shared.empty[ring.slot].is_over(ring.lap ^ 1); });
+      if (LOADS_MANY_ROWS) finish_copies();  // those loads would wait behind a burst
       __syncwarp();
       copy(rows, shared.ring[ring.slot], PITCH, shared.full[ring.slot]);
     }
@@ -187,7 +187,7 @@ INLINE void run_steps(Block& block);
 INLINE void run_phases(const Arguments& arguments) {
   Shared& shared = *reinterpret_cast<Shared*>(shared_memory());
   if (threadIdx.x < SLOTS) {
-    shared.full[threadIdx.x].init(ARRIVALS_OF_A_COPY);
+    shared.full[threadIdx.x].init(32);
     shared.empty[threadIdx.x].init(THREADS);
   }
   if (threadIdx.x == 0) shared.fetched = shared.taken = shared.crossings = 0;

@@ -44,10 +44,14 @@ class Geometry:
     shared_memory: int  # that a block may have
 
     @property
+    def has_many_rows(self) -> bool:
+        products = (each for each in self.node.stages if isinstance(each, form.Product))
+        return any(each.epilogue.rows > 16 for each in products)
+
+    @property
     def chunk(self) -> int:
         """The bytes of a row in a slot. A warp keeps two chunks of its rows in registers."""
-        products = (each for each in self.node.stages if isinstance(each, form.Product))
-        return 1024 if any(each.epilogue.rows > 16 for each in products) else 2048
+        return 1024 if self.has_many_rows else 2048
 
     @property
     def words(self) -> int:

@@ -70,6 +70,7 @@ class _Source:
             "STAGED": layout.staged,
             "WORDS": layout.words,
             "FAULTS": len(self._messages),
+            "LOADS_MANY_ROWS": int(layout.has_many_rows),
         }
         counts = {step.stage: len(step.operands) for phase in node.phases for step in phase}
         cases = (

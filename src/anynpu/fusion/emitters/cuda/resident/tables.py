@@ -15,6 +15,7 @@ _ENDING = 65  # empty reads after a block's last, for the lanes that look ahead
 # Other tensors up to this size are prefetched into the L2 cache, in their turn among the weights.
 _LARGEST_PREFETCH = 2**22
 _PREFETCH_BYTES = 2**14  # in one read
+_FIRST_KEY_BYTES = 2**15  # of a larger dense cache: for each block's keys, and for its values
 
 Address = Callable[[form.Place], int]
 
@@ -44,7 +45,10 @@ def reads(layout: Geometry, address: Address) -> np.ndarray:
                     prefetched.add(place)
                     own = _prefetches(address(place), place.size, layout.blocks)
                     parts.append(np.roll(own, len(prefetched), 0))
-            if isinstance(stage := layout.node.stages[step.stage], form.Product):
+            stage = layout.node.stages[step.stage]
+            if isinstance(stage, form.Attention) and not stage.page:
+                parts.append(np.roll(_first_keys(stage, step, address, layout.blocks), first, 0))
+            if isinstance(stage, form.Product):
                 if step.stage not in patterns:
                     patterns[step.stage] = _slots(layout, stage)
                 pattern, weights = patterns[step.stage]
@@ -89,6 +93,27 @@ def _slots(layout: Geometry, product: form.Product) -> tuple[np.ndarray, np.ndar
     slots["count"] = np.clip(end - row, 0, TILE)
     slots["are_weights"] = True
     return slots.reshape(layout.blocks, -1), np.broadcast_to(weights, shape)[0].flatten()
+
+
+def _first_keys(
+    stage: form.Attention, step: form.Step, address: Address, blocks: int
+) -> np.ndarray:
+    """By rank, where its first item begins. See `Attention::run`."""
+    rank, start, values = np.ix_(range(blocks), range(0, _FIRST_KEY_BYTES, _PREFETCH_BYTES), (0, 1))
+    split, pack = np.divmod(rank, stage.items // stage.splits)
+    sequence, head = np.divmod(pack // math.ceil(stage.group / 8), stage.key_heads)
+    share = math.ceil(stage.keys / (16 * stage.splits)) * 16
+    keys = np.minimum(share, stage.keys - split * share)
+    places, size = step.operands[1:3], stage.dtype.itemsize
+    outer, inner, row = np.transpose([stage.key_strides, stage.value_strides]) * size
+    is_wanted = [each.tensor is not None and each.size > _LARGEST_PREFETCH for each in places]
+    is_one_run = row == (stage.key_size * size, stage.value_size * size)
+    reads = np.zeros(np.broadcast(rank, start, values).shape, ROWS)
+    offset = sequence * outer + head * inner + split * share * row + start
+    reads["address"] = list(map(address, places)) + offset
+    reads["bytes"] = np.clip(keys * row - start, 0, _PREFETCH_BYTES)
+    reads["count"] = (reads["bytes"] > 0) & is_one_run & is_wanted
+    return reads.reshape(blocks, -1)
 
 
 def _prefetches(address: int, size: int, blocks: int) -> np.ndarray:
