@@ -10,7 +10,7 @@ import torch_npu
 from benchmarks import unmodified
 from benchmarks.ascend_llama import Decoder
 
-from ..fused import capture, optimize, randn
+from ..fused import capture, optimize, outline, randn, tasks
 from .common import SMALL, error, planned
 
 
@@ -29,7 +29,7 @@ FOLLOWERS = {
     "reads a part": lambda x, part, turned, w: part[:, 8:] * 2,
     "reads more": lambda x, part, turned, w: x * 2,
     "reads bits": lambda x, part, turned, w: part.view(torch.int16) < 0,
-    "multiplies": lambda x, part, turned, w: F.linear(part, w, part[0]),
+    "multiplies": lambda x, part, turned, w: F.linear(part, w),
     "writes it": lambda x, part, turned, w: x[:, 16:24].zero_().sum() + part,
     "changes it": lambda x, part, turned, w: part.mul_(3) + 1,
     "changes the source": lambda x, part, turned, w: turned.neg_() - part,
@@ -55,5 +55,5 @@ def test_what_follows_sees_the_result(follower, rotations, built):
     graph, (result, _) = capture(step, x)
     optimize(graph)
     graph.replay()
-    assert len(built) == 1
+    assert len(built) == len(tasks(graph)) == 1, outline(graph)
     assert error(result, expected) < 2e-3 and error(x, twin) < 2e-3

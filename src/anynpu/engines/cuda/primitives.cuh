@@ -94,9 +94,9 @@ constexpr u64 EVICT_FIRST = 0x12F0000000000000;
 
 // A thread's own copies into shared memory. One that does not exist reads nothing, and gives zeros.
 INLINE void start_copy(uint4& to, const void* from, bool exists = true) {
-  // Shared memory begins at 1,024, so this changes nothing. But ptxas 13.0 would split a plain sum
-  // into a uniform part and the rest, and with a cache hint that is an illegal instruction.
-  const u32 address = max(in_shared(&to), threadIdx.x);
+  // Blocks have one dimension, so this changes nothing. But ptxas 13.0 would split a plain sum into
+  // a uniform part and the rest, and with a cache hint that is an illegal instruction.
+  const u32 address = max(in_shared(&to), threadIdx.y);
   asm volatile(
       "{ .reg .pred p; setp.eq.u32 p, %2, 0;"
       " cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, p, %3; }" ::"r"(address),
@@ -169,9 +169,8 @@ struct alignas(16) Rows {
   bool are_weights;
 };
 
-// A whole warp calls these.
-//
-// Not a bulk copy: a fence waits for those of its whole processor, 2 us where it would take 0.8.
+// A whole warp calls it, and each lane arrives at `done`. It is no bulk copy, since a fence waits
+// for all those of its processor: for 2 us, where it would take 0.8.
 INLINE void copy(Rows rows, char* to, int pitch, Signal& done) {
   _Pragma("unroll 1") for (u32 at = threadIdx.x % 32 * 16; at < rows.bytes; at += 32 * 16) {
     UNROLL for (u32 row = 0; row < 8; ++row) {
@@ -186,6 +185,7 @@ INLINE void copy(Rows rows, char* to, int pitch, Signal& done) {
 INLINE void finish_copies() {
   asm volatile("cp.async.wait_all;" ::: "memory");
 }
+// Into the L2 cache, by a whole warp. Earlier GPUs have no instruction for it.
 INLINE void prefetch(Rows rows) {
 #if IS_HOPPER_OR_LATER
   constexpr u64 EVICT_NORMAL = 0x1000000000000000;

@@ -17,7 +17,7 @@ from anynpu.fusion.resident.definitions import (
 from anynpu.fusion.resident.form import ALIGNMENT
 from anynpu.fusion.views import View
 
-_MOST_PUT_OFF = 4
+_MOST_PUT_OFF = 5
 
 
 def put_off(nodes: list[Node]) -> list[Node]:
@@ -25,7 +25,8 @@ def put_off(nodes: list[Node]) -> list[Node]:
     waiting: list[Definition] = []
     makers: dict[int, Node] = {}  # the last to write each transient allocation
     for node in nodes:
-        due = [x for x in waiting if x not in waiting[-_MOST_PUT_OFF:] or _must_precede(x, node)]
+        oldest = waiting[:1] if len(waiting) == _MOST_PUT_OFF else []
+        due = [each for each in waiting if each in oldest or _must_precede(each, node)]
         waiting = [each for each in waiting if each not in due]
         ordered += due
         own = _reading_sources(node, waiting)
@@ -42,14 +43,17 @@ def _is_write_back(node: Definition, makers: dict[int, Node]) -> bool:
         return False
     (source,), target = node.reads, node.view
     maker = makers.get(source.transient)
-    return (
+    must_wait = (
         isinstance(maker, Definition)
         and not maker.is_pointwise
         and any(map(target.overlaps, maker.reads))
-        and target.is_dense
+    )
+    can_stand_in = (
+        target.is_dense
         and source.layout == target.broadcast_to(target.sizes).layout
         and not (source.start % ALIGNMENT or source.overlaps(target))
     )
+    return must_wait and can_stand_in
 
 
 def _must_precede(copy: Definition, node: Node) -> bool:

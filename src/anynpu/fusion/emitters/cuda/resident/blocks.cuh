@@ -157,7 +157,7 @@ INLINE void fetch(const Arguments& arguments, Shared& shared) {
     const bool is_at_barrier = counted(shared.crossings) % 2;
     pause = rows.count * rows.bytes *
             (is_at_barrier ? arguments.slow_page_time : arguments.page_time) / 4096;
-    prefetch(rows);
+    if (arguments.lookahead || !rows.are_weights) prefetch(rows);
     fetched += rows.are_weights;
     if (rows.are_weights && threadIdx.x % 32 == 0) count(shared.fetched);
   });
@@ -172,7 +172,8 @@ INLINE void copy_weights(const Arguments& arguments, Shared& shared) {
     if (number % COPIERS == own) {
       wait_past(shared.fetched, number, fetched);
       wait_until([&] { return shared.empty[ring.slot].is_over(ring.lap ^ 1); });
-      if (LOADS_MANY_ROWS) finish_copies();  // those loads would wait behind a burst
+      // A product's loads of its rows would wait behind a burst of copies.
+      if (LOADS_MANY_ROWS) finish_copies();
       __syncwarp();
       copy(rows, shared.ring[ring.slot], PITCH, shared.full[ring.slot]);
     }
@@ -187,7 +188,7 @@ INLINE void run_steps(Block& block);
 INLINE void run_phases(const Arguments& arguments) {
   Shared& shared = *reinterpret_cast<Shared*>(shared_memory());
   if (threadIdx.x < SLOTS) {
-    shared.full[threadIdx.x].init(32);
+    shared.full[threadIdx.x].init(32);  // a copier's lanes
     shared.empty[threadIdx.x].init(THREADS);
   }
   if (threadIdx.x == 0) shared.fetched = shared.taken = shared.crossings = 0;
