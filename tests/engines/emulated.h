@@ -179,9 +179,6 @@ template <class T>
 T __shfl_xor_sync(u32 mask, T x, int apart) {
   return __shfl_sync(mask, x, threadIdx.x % 32 ^ apart);
 }
-inline bool __any_sync(u32, u32 holds) {
-  return std::ranges::any_of(emulator::exchange(holds), [](auto& lane) { return lane[0]; });
-}
 inline u32 __ballot_sync(u32, u32 holds) {
   u32 bits = 0;
   for (int lane = 0; auto& offered : emulator::exchange(holds)) bits |= bool(offered[0]) << lane++;

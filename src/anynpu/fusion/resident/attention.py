@@ -26,7 +26,6 @@ from anynpu.fusion.work import Launch
 
 _MOST_QUERIES = 8
 _LARGEST_HEAD = 128
-_KEYS_AT_ONCE = 16  # they must lie in one block of the pool
 # A block reads this many bytes in one round trip, so smaller splits would only be more to merge.
 _SPLIT_BYTES = 2**16
 _MOST_SPLITS = 16
@@ -87,7 +86,9 @@ def paged(launch: Launch, processors: int) -> Iterator[Node]:
     query, out = query.unsqueeze(2), unit.writes[0].unsqueeze(2)
     key, value = key.along(0, 2, 1, 3), value.along(0, 2, 1, 3)
     pool, _, page, _ = key.sizes
-    require(page % _KEYS_AT_ONCE == 0, f"its blocks are no multiple of {_KEYS_AT_ONCE} keys")
+    require(
+        page % form.KEYS_AT_ONCE == 0, f"its blocks are no multiple of {form.KEYS_AT_ONCE} keys"
+    )
     require(all(each.dtype == torch.int32 for each in (table, *lengths)), "its table is not int32")
     require(
         all(each.strides == (1,) or each.numel == 1 for each in lengths),

@@ -15,6 +15,7 @@ import torch
 from anynpu.fusion.form import Apply, Literal
 
 ALIGNMENT = 16  # of a vector, in bytes
+KEYS_AT_ONCE = 16  # that a warp takes. They lie in one split, and in one block of a pool.
 MOST_ROWS = 32  # of a product
 MOST_WEIGHTS = 4
 NO_WEIGHT = torch.finfo(torch.float32).min  # stands for the logarithm of 0
@@ -187,9 +188,14 @@ class Attention:
         return self.heads // self.key_heads * self.queries
 
     @property
+    def packs(self) -> int:
+        """Of up to 8 queries, in a group."""
+        return math.ceil(self.group / 8)
+
+    @property
     def items(self) -> int:
         """A block takes one at a time."""
-        return self.sequences * self.key_heads * math.ceil(self.group / 8) * self.splits
+        return self.sequences * self.key_heads * self.packs * self.splits
 
 
 Stage = Map | Prologue | Product | Attention

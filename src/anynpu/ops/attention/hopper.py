@@ -60,14 +60,14 @@ def launch(call: Attention, sequences: Sequences, sizes: range, key_lengths: Ten
     for table in tables:
         core.keep_for_kernels(table)
     claimed = key_lengths.new_zeros(1) if count > processors else None
-    slots = faults.slot(BAD_BLOCK), faults.slot(BAD_LENGTH)
     arguments = _ARGUMENTS.pack(
         *_parts(call.query, call.query_rope, (form.PACK, _ROWS // form.PACK)),
         *_parts(call.key, call.key_rope, (1, form.BOX)),
         _tensor(call.value, (1, form.BOX)),
         _tensor(call.out, (form.PACK, _WARP_ROWS // form.PACK)),
         *(*_statistic(call.lse), *_statistic(call.maxima), *_statistic(call.totals)),
-        *map(_address, (*tables, key_lengths, pages, claimed, *slots)),
+        *map(_address, (*tables, key_lengths, pages, claimed)),
+        *(faults.address(BAD_BLOCK), faults.address(BAD_LENGTH)),
         0 if pages is None else pages.stride(0),
         *(count, call.key_limit, call.key.size(0), sequences.group, *band, call.scale),
     )

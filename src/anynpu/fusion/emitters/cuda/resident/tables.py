@@ -101,8 +101,8 @@ def _first_keys(
     """By rank, where its first item begins. See `Attention::run`."""
     rank, start, values = np.ix_(range(blocks), range(0, _FIRST_KEY_BYTES, _PREFETCH_BYTES), (0, 1))
     split, pack = np.divmod(rank, stage.items // stage.splits)
-    sequence, head = np.divmod(pack // math.ceil(stage.group / 8), stage.key_heads)
-    share = math.ceil(stage.keys / (16 * stage.splits)) * 16
+    sequence, head = np.divmod(pack // stage.packs, stage.key_heads)
+    share = math.ceil(stage.keys / (form.KEYS_AT_ONCE * stage.splits)) * form.KEYS_AT_ONCE
     keys = np.minimum(share, stage.keys - split * share)
     places, size = step.operands[1:3], stage.dtype.itemsize
     outer, inner, row = np.transpose([stage.key_strides, stage.value_strides]) * size
