@@ -48,6 +48,19 @@ def test_products_of_few_rows(dtype):
         assert outline(graph) == ("[mm] [addmm]" if rows <= 8 else "mm addmm")
 
 
+@pytest.mark.only_on("cpu", reason="only its kernel uses the host's threads")
+@pytest.mark.parametrize("threads", [2, 3])
+def test_threads_share_out_the_columns_of_a_product(request, threads):
+    request.addfinalizer(functools.partial(torch.set_num_threads, torch.get_num_threads()))
+    torch.set_num_threads(threads)
+    matrix, bias, out = weights(1001, 303)[:, 3:], randn(1001), randn(5, 1010)
+
+    def step(x, out):
+        return torch.addmm(bias, x, matrix.T, out=out[:, 4:-5])
+
+    assert outline(check(step, randn(5, 300), out, **within(torch.float32))) == "[addmm]"
+
+
 @pytest.mark.parametrize(
     "product",
     [

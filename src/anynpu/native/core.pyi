@@ -184,7 +184,7 @@ def mark_scope(stream: torch.Stream, name: str | None, begins: bool) -> None: ..
 def is_number(tensor: torch.Tensor) -> bool: ...
 def submit_functions(
     name: str,
-    calls: Sequence[tuple[int, Sequence[tuple[int, int]]]],
+    calls: Sequence[tuple[int, Sequence[tuple[int, int] | int]]],
     tensors: Sequence[torch.Tensor],
     writes: Sequence[int],
 ) -> None: ...

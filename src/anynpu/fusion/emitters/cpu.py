@@ -32,7 +32,7 @@ def resident_blocks(index: int) -> int:
 def build(node: form.Node, index: int, early: bool) -> Kernel:
     if isinstance(node, form.Run):
         return _build_run(node, index)
-    return _build_projection() if isinstance(node, form.Gemm) else attention.build(node)
+    return _build_projection(node) if isinstance(node, form.Gemm) else attention.build(node)
 
 
 def serves(gemm: form.Gemm) -> bool:
@@ -56,12 +56,15 @@ def serves(gemm: form.Gemm) -> bool:
     )
 
 
-def _build_projection() -> Kernel:
+def _build_projection(gemm: form.Gemm) -> Kernel:
     cpp.load()
+    address = torch.ops.anynpu.address_of_project(gemm.out.layout.dtype)
 
-    def submit(_: str, tensors: list[Tensor]) -> None:
+    def submit(name: str, tensors: list[Tensor]) -> None:
         weights, x, *bias, out = tensors
-        torch.ops.anynpu.project.default(out, x, weights, bias[0][0] if bias else None)
+        pointers = [(0, 0), (1, 0), (2, 0), (3, 0) if bias else 0]
+        sizes = [*out.shape, x.shape[1], *(each.stride(0) for each in (out, x, weights))]
+        core.submit_functions(name, [(address, [*pointers, *sizes])], [out, x, weights, *bias], [0])
 
     return Kernel(submit)
 

@@ -112,13 +112,14 @@ struct Projection {
   }
 };
 
+// A replay calls it by its address. `bias` may be null.
 template <class T>
-void project_as(const Tensor& out, const Tensor& x, const Tensor& weights, const T* bias) {
-  int64_t rows = x.size(0), columns = weights.size(0), length = x.size(1);
+void project_as(T* out, const T* x, const T* weights, const T* bias, int64_t rows, int64_t columns,
+                int64_t length, int64_t out_stride, int64_t x_stride, int64_t weight_stride) {
   constexpr int kStep = Product<T>::kStep, kParts = Product<T>::kParts;
   std::vector<Floats> unpacked(rows * ceil_div(length, kStep) * kParts);
   for (int64_t row = 0; row < rows; ++row) {
-    const T* source = x.const_data_ptr<T>() + row * x.stride(0);
+    const T* source = x + row * x_stride;
     for (int64_t k = 0; k < length; k += kStep) {
       for (int part = 0; part < kParts; ++part) {
         unpacked[(k / kStep * kParts + part) * rows + row] =
@@ -127,19 +128,31 @@ void project_as(const Tensor& out, const Tensor& x, const Tensor& weights, const
       }
     }
   }
-  Projection<T> projection{.x = unpacked.data(),
-                           .weights = weights.const_data_ptr<T>(),
-                           .bias = bias,
-                           .out = out.mutable_data_ptr<T>(),
-                           .rows = rows,
-                           .columns = columns,
-                           .length = length,
-                           .weight_stride = weights.stride(0),
-                           .out_stride = out.stride(0)};
-  int64_t grain = ceil_div(kBytesWorthAThread, kColumns * length * sizeof(T));
-  at::parallel_for(0, projection.tiles(), grain, [&](int64_t begin, int64_t end) {
-    for (int64_t tile = begin; tile < end; ++tile) projection.all_rows(0, tile);
+  // A thread takes neighbouring columns, so that threads share few cache lines of the result.
+  int64_t grain = ceil_div(kBytesWorthAThread, length * sizeof(T));
+  at::parallel_for(0, columns, grain, [=, x = unpacked.data()](int64_t begin, int64_t end) {
+    Projection<T> own{.x = x,
+                      .weights = weights + begin * weight_stride,
+                      .bias = bias ? bias + begin : nullptr,
+                      .out = out + begin,
+                      .rows = rows,
+                      .columns = end - begin,
+                      .length = length,
+                      .weight_stride = weight_stride,
+                      .out_stride = out_stride};
+    for (int64_t tile = 0; tile < own.tiles(); ++tile) own.all_rows(0, tile);
   });
+}
+
+auto with_type(at::ScalarType type, auto function) {
+  if (type == at::kBFloat16) return function(c10::BFloat16());
+  if (type == at::kHalf) return function(c10::Half());
+  TORCH_CHECK(type == at::kFloat, "project does not take ", type);
+  return function(float());
+}
+
+int64_t address_of_project(at::ScalarType type) {
+  return with_type(type, []<class T>(T) { return reinterpret_cast<int64_t>(&project_as<T>); });
 }
 
 void project(const Tensor& out, const Tensor& x, const Tensor& weights,
@@ -152,22 +165,19 @@ void project(const Tensor& out, const Tensor& x, const Tensor& weights,
                   out.size(1) == weights.size(0) &&
                   (!bias || (bias->is_contiguous() && bias->numel() == out.size(1))),
               "project: the shapes do not match");
-  auto as = [&]<class T>(T) {
-    project_as<T>(out, x, weights, bias ? bias->const_data_ptr<T>() : nullptr);
-  };
-  if (out.scalar_type() == at::kBFloat16) return as(c10::BFloat16());
-  if (out.scalar_type() == at::kHalf) return as(c10::Half());
-  as(float());
+  with_type(out.scalar_type(), [&]<class T>(T) {
+    project_as(out.mutable_data_ptr<T>(), x.const_data_ptr<T>(), weights.const_data_ptr<T>(),
+               bias ? bias->const_data_ptr<T>() : nullptr, x.size(0), weights.size(0), x.size(1),
+               out.stride(0), x.stride(0), weights.stride(0));
+  });
 }
-
-void project_nothing(const Tensor&, const Tensor&, const Tensor&, const std::optional<Tensor>&) {}
 
 }  // namespace
 
 TORCH_LIBRARY_FRAGMENT(anynpu, library) {
   library.def("project(Tensor(a!) out, Tensor x, Tensor weights, Tensor? bias) -> ()");
   library.impl("project", torch::dispatch(c10::DispatchKey::CPU, TORCH_FN(project)));
-  library.impl("project", torch::dispatch(c10::DispatchKey::Meta, TORCH_FN(project_nothing)));
+  library.def("address_of_project(ScalarType type) -> int", address_of_project);
 }
 
 }  // namespace anynpu::projection

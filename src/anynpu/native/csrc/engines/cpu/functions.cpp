@@ -21,7 +21,12 @@ std::function<void()> padded_call(uintptr_t function, std::vector<void*> pointer
 
 std::function<void()> bound_call(const FunctionCall& call, const Tensors& tensors) {
   std::vector<void*> pointers;
-  for (auto [position, bytes] : call.second) {
+  for (const auto& argument : call.second) {
+    if (const auto* number = std::get_if<int64_t>(&argument)) {
+      pointers.push_back(reinterpret_cast<void*>(*number));  // the two are passed alike
+      continue;
+    }
+    auto [position, bytes] = std::get<Pointer>(argument);
     auto* first = static_cast<const char*>(tensors.at(position).const_data_ptr());
     pointers.push_back(const_cast<char*>(first) + bytes);
   }
