@@ -1,12 +1,12 @@
 """Compiles CUDA C++ that is written on primitives.cuh for the CPU. See emulated.h."""
 
 import ctypes
-import os
 import subprocess
 import tempfile
 from pathlib import Path
 
 from anynpu.engines import cache
+from anynpu.native.build import Compiler
 
 PRIMITIVES = Path(__file__).with_name("emulated.h")
 _ENTRY = """
@@ -16,8 +16,9 @@ extern "C" void launch_{name}(u32 blocks, u32 threads, const char* packed, bool 
   emulator::launch(blocks, threads, backwards, [] {{ {name}(arguments); }});
 }}
 """
+# A sanitizer in CXX could not follow the coroutines.
 _FLAGS = """
-    -xc++ -std=c++20 -Og -w -shared -fPIC -fno-gnu-unique -fno-strict-aliasing
+    -xc++ -std=c++20 -Og -w -shared -fPIC -fno-gnu-unique -fno-strict-aliasing -fno-sanitize=all
     -fsanitize=alignment,bounds,signed-integer-overflow -fsanitize-undefined-trap-on-error
 """
 
@@ -32,7 +33,7 @@ def kernels(source, *names):
 def _compile(text):
     with tempfile.TemporaryDirectory() as folder:
         library = Path(folder, "kernel.so")
-        command = [os.environ.get("CXX", "c++"), *_FLAGS.split(), "-", "-o", library]
+        command = [*Compiler.find().command, *_FLAGS.split(), "-", "-o", library]
         done = subprocess.run(command, input=text, capture_output=True, text=True)
         assert not done.returncode, done.stderr
         return library.read_bytes()
