@@ -19,10 +19,10 @@ def routes(function, *arguments):
     with torch.autograd.profiler.profile(record_shapes=True) as profile:
         result = function(*arguments)
     found = set()
-    for event in profile.function_events:
-        if event.name == "anynpu::project":
+    for event in profile.kineto_results.events():
+        if event.name() == "anynpu::project":
             found.add("gemv")
-        elif event.name.endswith(("mm", "_convolution")) and "float" in event.input_dtypes:
+        elif event.name().endswith(("mm", "_convolution")) and "float" in event.dtypes():
             found.add("float32")
     return result, found
 

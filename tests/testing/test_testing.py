@@ -263,7 +263,9 @@ def test_the_smaller_assertions():
     CASE.assertExpectedInline("a", """a""")
     CASE.assertAlmostEqual(torch.ones(2).npu(), torch.ones(2) + 1e-3, places=2)
     CASE.assertWarns(lambda: warnings.warn("x", stacklevel=1))
-    with CASE.assertWarns(UserWarning):
+    # Entering unittest's context would wake every lazy module that another test has imported.
+    assert CASE.assertWarns(UserWarning).expected is UserWarning
+    with pytest.warns(UserWarning):
         CASE.assertRtolEqual([1.0], [1.0, 2.0])
     with CASE.maybeWarnsRegex(UserWarning, "x"):
         warnings.warn("x", stacklevel=1)
