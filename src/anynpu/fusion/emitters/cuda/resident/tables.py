@@ -15,7 +15,9 @@ _ENDING = 65  # empty reads after a block's last, for the lanes that look ahead
 # Other tensors up to this size are prefetched into the L2 cache, in their turn among the weights.
 _LARGEST_PREFETCH = 2**22
 _PREFETCH_BYTES = 2**14  # in one read
-_FIRST_KEY_BYTES = 2**15  # of a larger dense cache: for each block's keys, and for its values
+# Of a larger dense cache: for each block's keys, and for its values. Twice that if it has several
+# items, since the phases before it are then longer.
+_FIRST_KEY_BYTES = 2**15
 
 Address = Callable[[form.Place], int]
 
@@ -99,7 +101,8 @@ def _first_keys(
     stage: form.Attention, step: form.Step, address: Address, blocks: int
 ) -> np.ndarray:
     """By rank, where its first item begins. See `Attention::run`."""
-    rank, start, values = np.ix_(range(blocks), range(0, _FIRST_KEY_BYTES, _PREFETCH_BYTES), (0, 1))
+    ahead = _FIRST_KEY_BYTES * (2 if stage.items > blocks else 1)
+    rank, start, values = np.ix_(range(blocks), range(0, ahead, _PREFETCH_BYTES), (0, 1))
     split, pack = np.divmod(rank, stage.items // stage.splits)
     sequence, head = np.divmod(pack // stage.packs, stage.key_heads)
     share = math.ceil(stage.keys / (form.KEYS_AT_ONCE * stage.splits)) * form.KEYS_AT_ONCE
