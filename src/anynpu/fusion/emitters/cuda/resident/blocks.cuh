@@ -141,22 +141,29 @@ INLINE void wait_past(u32& counter, int number, int& seen) {
   __syncwarp();
 }
 
+// The bytes between two looks at the clock. With fewer, one warp could not keep memory busy.
+constexpr u32 BURST = 12 * 1024;
+
 // Reads are paced to just below what memory can deliver. Any faster, and they would queue up in
 // front of the loads that the computing warps are waiting for. A barrier waits for the longest
 // queue of all, so during one they slow down further.
 INLINE void fetch(const Arguments& arguments, Shared& shared) {
   int fetched = 0, taken = 0;
-  u32 last = nanoseconds(), pause = 0;
+  u32 last = nanoseconds(), unpaced = 0;
   for_each_read(arguments, [&](Rows rows) {
-    wait_past(shared.taken, fetched - SLOTS - arguments.lookahead, taken);
-    u32 elapsed;
-    wait_until([&] { return (elapsed = nanoseconds() - last) >= pause; });
-    __syncwarp();
-    // It makes up for being a little late, but not for a stall.
-    last += elapsed - min(elapsed - pause, 2 * arguments.page_time);
-    const bool is_at_barrier = counted(shared.crossings) % 2;
-    pause = rows.count * rows.bytes *
-            (is_at_barrier ? arguments.slow_page_time : arguments.page_time) / 4096;
+    if (unpaced >= BURST) {
+      wait_past(shared.taken, fetched - SLOTS - arguments.lookahead, taken);
+      const bool is_at_barrier = counted(shared.crossings) % 2;
+      const u32 pause =
+          unpaced * (is_at_barrier ? arguments.slow_page_time : arguments.page_time) / 4096;
+      u32 elapsed;
+      wait_until([&] { return (elapsed = nanoseconds() - last) >= pause; });
+      __syncwarp();
+      // It makes up for being a little late, but not for a stall.
+      last += elapsed - min(elapsed - pause, 2 * arguments.page_time);
+      unpaced = 0;
+    }
+    unpaced += rows.count * rows.bytes;
     if (arguments.lookahead || !rows.are_weights) prefetch(rows);
     fetched += rows.are_weights;
     if (rows.are_weights && threadIdx.x % 32 == 0) count(shared.fetched);
