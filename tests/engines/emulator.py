@@ -1,7 +1,6 @@
 """Compiles CUDA C++ that is written on primitives.cuh for the CPU. See emulated.h."""
 
 import ctypes
-import subprocess
 import tempfile
 from pathlib import Path
 
@@ -18,7 +17,7 @@ extern "C" void launch_{name}(u32 blocks, u32 threads, const char* packed, bool 
 """
 # A sanitizer in CXX could not follow the coroutines.
 _FLAGS = """
-    -xc++ -std=c++20 -Og -w -shared -fPIC -fno-gnu-unique -fno-strict-aliasing -fno-sanitize=all
+    -std=c++20 -Og -w -shared -fPIC -fno-gnu-unique -fno-strict-aliasing -fno-sanitize=all
     -fsanitize=alignment,bounds,signed-integer-overflow -fsanitize-undefined-trap-on-error
 """
 
@@ -32,8 +31,7 @@ def kernels(source, *names):
 
 def _compile(text):
     with tempfile.TemporaryDirectory() as folder:
-        library = Path(folder, "kernel.so")
-        command = [*Compiler.find().command, *_FLAGS.split(), "-", "-o", library]
-        done = subprocess.run(command, input=text, capture_output=True, text=True)
-        assert not done.returncode, done.stderr
+        source, library = Path(folder, "kernel.cpp"), Path(folder, "kernel.so")
+        source.write_text(text)
+        Compiler.find().run(*_FLAGS.split(), source, "-o", library)
         return library.read_bytes()
