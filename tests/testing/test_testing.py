@@ -4,6 +4,7 @@ import contextlib
 import math
 import os
 import random
+import sys
 import unittest
 import warnings
 from concurrent.futures import ThreadPoolExecutor
@@ -259,13 +260,14 @@ def test_instantiate_ops_tests():
     assert seen == [("test_it_abs_float32_2", torch.float, entry, 2)]
 
 
-def test_the_smaller_assertions():
+def test_the_smaller_assertions(monkeypatch):
+    # unittest's assertWarns looks into every module, and transformers' lazy ones need torchvision.
+    for name in [each for each in sys.modules if each.startswith("transformers.")]:
+        monkeypatch.delitem(sys.modules, name)
     CASE.assertExpectedInline("a", """a""")
     CASE.assertAlmostEqual(torch.ones(2).npu(), torch.ones(2) + 1e-3, places=2)
     CASE.assertWarns(lambda: warnings.warn("x", stacklevel=1))
-    # Entering unittest's context would wake every lazy module that another test has imported.
-    assert CASE.assertWarns(UserWarning).expected is UserWarning
-    with pytest.warns(UserWarning):
+    with CASE.assertWarns(UserWarning):
         CASE.assertRtolEqual([1.0], [1.0, 2.0])
     with CASE.maybeWarnsRegex(UserWarning, "x"):
         warnings.warn("x", stacklevel=1)
