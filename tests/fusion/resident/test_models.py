@@ -1,11 +1,13 @@
 """Whole decode steps of transformers' models, each as one kernel."""
 
 import dataclasses
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 from anynpu.engines.cuda import gpu, nvrtc
+from anynpu.fusion.emitters.cuda import resident
 from anynpu.fusion.emitters.cuda.resident import source
 from anynpu.fusion.emitters.cuda.resident.geometry import Geometry
 from benchmarks import unmodified
@@ -56,6 +58,40 @@ def test_it_compiles_for_a_gpu_and_on_hopper_keeps_to_registers(arch, tmp_path):
     assert cubin.startswith(b"\x7fELF") and "warning" not in report
     assert report.count("Function properties") == 1  # a call would put the block in local memory
     assert " 0 bytes spill stores" in report or not target.has_wgmma
+
+
+@pytest.fixture
+def as_on_ampere(monkeypatch, tmp_path):
+    """Resident kernels are an A10's, and the driver compiles their PTX for the GPU that is here."""
+    from cuda.bindings import nvrtc as bindings
+
+    own, a10 = gpu.visible()[0], gpu.SAMPLES[86]
+    if own.capability < a10.capability:
+        pytest.skip("needs a GPU that runs sm_86's PTX")
+    a10 = dataclasses.replace(a10, processors=min(a10.processors, own.processors))
+    monkeypatch.setenv("ANYNPU_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(resident, "gpu", SimpleNamespace(of=lambda _: a10))
+    monkeypatch.setattr(bindings, "nvrtcGetCUBINSize", bindings.nvrtcGetPTXSize)
+    monkeypatch.setattr(bindings, "nvrtcGetCUBIN", bindings.nvrtcGetPTX)
+
+
+@pytest.mark.only_on("cuda", reason="the emulator has none of Ampere's instructions")
+@pytest.mark.parametrize(
+    ("model", "batch"),
+    [(unmodified.LLAMA_1B, 1), (unmodified.QWEN3_1_7B, 8), (unmodified.LLAMA_8B, 32)],
+    ids=lambda each: getattr(each, "name", each),
+)
+def test_amperes_kernel_computes_a_layer_of_full_width(model, batch, as_on_ampere, built, tmp_path):
+    model = dataclasses.replace(model, layers=1, vocabulary=1000).build(torch.device("npu"))
+    step = unmodified.decode_step(model, batch, 300)
+    expected = step()
+    graph, logits = capture(step)
+    optimize(graph)
+    graph.replay()
+
+    (loaded,) = tmp_path.rglob("*.cubin")
+    assert b".target sm_86" in loaded.read_bytes() and len(built) == 1
+    assert error(logits, expected) < 0.02
 
 
 def test_a_layer_has_six_barriers_and_layers_share_their_stages():
