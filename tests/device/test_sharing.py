@@ -49,3 +49,19 @@ def test_another_process_gets_the_same_memory():
     child.join(120)
     assert child.exitcode == 0
     torch.npu.ipc_collect()
+
+
+@pytest.mark.only_on("cuda", reason="only its allocator records events as it frees")
+def test_a_sender_exits_cleanly_before_its_tensor_is_released(run_python):
+    run_python(
+        """
+        from multiprocessing.reduction import ForkingPickler
+        import torch, torch_npu
+
+        kept, dropped = (torch.ones(1024, device="npu") for _ in range(2))
+        for tensor in (kept, dropped):
+            tensor.record_stream(torch.npu.Stream())
+            ForkingPickler.dumps(tensor)
+        del tensor, dropped
+        """
+    )

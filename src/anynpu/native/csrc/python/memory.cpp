@@ -1,4 +1,5 @@
 // The `cpu` engine's history of allocations, and its pinned memory. On `cuda`, PyTorch has both.
+// Also memory that other processes use.
 #include "engines/cpu/memory.h"
 
 #include <torch/csrc/profiler/combined_traceback.h>
@@ -62,9 +63,21 @@ py::tuple read_history() {
   return py::make_tuple(numbered, origins, named.tracebacks, frames);
 }
 
+// PyTorch frees what a receiver never released after CUDA has shut down. If another stream has used
+// that memory, the allocator then records an event, and aborts.
+void leak_at_exit(const at::Tensor& tensor) {
+  const c10::Storage& storage = tensor.storage();
+  auto* original = new c10::DataPtr;
+  auto free = [](void* kept) {
+    if (Py_IsInitialized()) delete static_cast<c10::DataPtr*>(kept);
+  };
+  *original = storage.set_data_ptr({storage.data_ptr().get(), original, free, storage.device()});
+}
+
 }  // namespace
 
 void bind_memory(py::module_& module) {
+  module.def("leak_at_exit", leak_at_exit);
   module.def("record_cpu_history", [](bool on, size_t capacity, bool python, bool cpp) {
     cpu::Pool::set_tracer(on ? &add_to_history : nullptr);
     std::lock_guard lock(history.mutex);
