@@ -120,7 +120,8 @@ inline bool run_block(bool backwards) {
       is_warp_waiting = false;
       for (bool goes_on = true; goes_on && !is_warp_waiting; has_run |= goes_on) {
         goes_on = false;
-        for (thread = lanes; thread < lanes + 32; ++thread) {
+        for (int lane = 0; lane < 32; ++lane) {
+          thread = lanes + (backwards ? 31 - lane : lane);
           if (!thread->can_run()) continue;
           goes_on = true;
           swapcontext(&scheduler, &thread->context);

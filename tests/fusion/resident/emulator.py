@@ -12,7 +12,7 @@ from ...engines import emulator
 
 
 def launcher(node, blocks):
-    """Its launches take the blocks and the warps in one order, and then in the other."""
+    """Its launches take blocks, warps and lanes in one order, and then in the other."""
     layout = Geometry(node, blocks, 99 * 1024)
     (kernel,) = emulator.kernels(source.write(layout, emulator.PRIMITIVES), source.NAME)
     orders = itertools.cycle((False, True))
