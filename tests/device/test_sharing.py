@@ -65,3 +65,21 @@ def test_a_sender_exits_cleanly_before_its_tensor_is_released(run_python):
         del tensor, dropped
         """
     )
+
+
+@pytest.mark.only_on("cuda", reason="only there does each send wrap the memory's owner")
+def test_a_tensor_that_was_sent_many_times_is_freed(run_python):
+    run_python(
+        """
+        import torch, torch_npu
+        from torch_npu.multiprocessing.reductions import reduce_tensor
+
+        tensor = torch.ones(1024, device="npu")
+        for _ in range(50_000):
+            _, engine_arguments = reduce_tensor(tensor)[1][5]
+            # As a receiver does when it drops the tensor.
+            torch.UntypedStorage._release_ipc_counter_cuda(*engine_arguments[11:13])
+        del tensor
+        assert torch.npu.memory_allocated() == 0
+        """
+    )

@@ -63,7 +63,7 @@ def _reduce(original: upstream.Original, tensor: torch.Tensor) -> Any:
 
     def share(inputs: list[torch.Tensor]) -> tuple[()]:
         if inputs[0].is_cuda:
-            core.leak_at_exit(inputs[0])
+            core.prepare_to_send(inputs[0])
         # PyTorch would rebuild an empty CUDA tensor on the accelerator, which is npu.
         handles.append(original(inputs[0].share_memory_()) if len(inputs[0]) else None)
         return ()

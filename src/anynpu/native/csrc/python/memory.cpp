@@ -63,21 +63,34 @@ py::tuple read_history() {
   return py::make_tuple(numbered, origins, named.tracebacks, frames);
 }
 
-// PyTorch frees what a receiver never released after CUDA has shut down. If another stream has used
-// that memory, the allocator then records an event, and aborts.
-void leak_at_exit(const at::Tensor& tensor) {
+void free_sent(void* original) {
+  // PyTorch frees what a receiver never released after CUDA has shut down. If another stream has
+  // used that memory, the allocator then records an event, and aborts.
+  if (!Py_IsInitialized()) return;
+  // Each send wraps the last one's pointer, so freeing them recursively could overflow the stack.
+  thread_local std::vector<void*>* waiting = nullptr;
+  if (waiting) return waiting->push_back(original);
+  std::vector<void*> pointers{original};
+  waiting = &pointers;
+  while (!pointers.empty()) {
+    auto* next = static_cast<c10::DataPtr*>(pointers.back());
+    pointers.pop_back();
+    delete next;
+  }
+  waiting = nullptr;
+}
+
+void prepare_to_send(const at::Tensor& tensor) {
   const c10::Storage& storage = tensor.storage();
   auto* original = new c10::DataPtr;
-  auto free = [](void* kept) {
-    if (Py_IsInitialized()) delete static_cast<c10::DataPtr*>(kept);
-  };
-  *original = storage.set_data_ptr({storage.data_ptr().get(), original, free, storage.device()});
+  *original =
+      storage.set_data_ptr({storage.data_ptr().get(), original, free_sent, storage.device()});
 }
 
 }  // namespace
 
 void bind_memory(py::module_& module) {
-  module.def("leak_at_exit", leak_at_exit);
+  module.def("prepare_to_send", prepare_to_send);
   module.def("record_cpu_history", [](bool on, size_t capacity, bool python, bool cpp) {
     cpu::Pool::set_tracer(on ? &add_to_history : nullptr);
     std::lock_guard lock(history.mutex);
