@@ -72,6 +72,14 @@ class Program:
     def step_add_rms_norm(self, a, b):
         return torch_npu.npu_add_rms_norm(a, b, 1 + self.constant(self.width), 0.1)[0]
 
+    def step_statistic_of_a_norm(self, a, b):
+        normal, inverse = torch_npu.npu_rms_norm(a, 1 + self.constant(self.width), 0.1)
+        return (self.step_linear(normal, b) * inverse).to(a.dtype)
+
+    def step_statistic_of_other_rows(self, a, b):
+        inverse = torch_npu.npu_rms_norm(b, self.constant(self.width), 0.5)[1]
+        return (self.step_linear(a, b) * inverse).to(a.dtype)
+
     def step_norm_of_heads(self, a, b):
         return F.layer_norm(a.unflatten(1, (2, -1)), [self.width // 2], eps=0.1).flatten(1)
 

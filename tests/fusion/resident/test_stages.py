@@ -58,6 +58,22 @@ def test_a_deep_product_is_summed_from_parts(dtype, built, monkeypatch):
     assert error(y, x.double() @ w.double().T * scale) < 5e-4
 
 
+@pytest.mark.parametrize("rows", [1, 3])
+def test_quantised_rows_and_their_scales_need_no_phase_of_their_own(rows, built):
+    x = randn(rows, 208, dtype=HALF) * torch.tensor([[1], [50], [0.01]], dtype=HALF)[:rows].npu()
+    layers = [torch_npu.npu_dynamic_quant(weights(columns, 208)) for columns in (24, 40)]
+
+    def both():
+        values, row_scale = torch_npu.npu_dynamic_quant(x)
+        how = {"pertoken_scale": row_scale, "output_dtype": HALF}
+        return [torch_npu.npu_quant_matmul(values, w.T, scale, **how) for w, scale in layers]
+
+    _, results = replayed(both)
+    ((phase,),) = (node.phases for node in built)
+    assert len(phase) == 3  # the products share their prologue
+    torch.testing.assert_close(results, both(), rtol=2e-3, atol=0)
+
+
 def after_a_product(function):
     """Only a stretch with products is worth a kernel."""
     x, w = randn(2, 16, dtype=HALF), weights(8, 16)
@@ -83,6 +99,22 @@ def test_dense_attention(batch, heads, key_heads, queries, keys, size, built, mo
     (stage,) = stages(built, form.Attention)
     assert stage.key_heads == key_heads
     assert error(out, attend(*(each.cpu().double() for each in (query, cache, bias))).npu()) < 1e-3
+
+
+@pytest.mark.parametrize(
+    "norm",
+    [
+        lambda x, gamma: torch_npu.npu_rms_norm(x, gamma, 0.5),
+        lambda x, gamma: torch_npu.npu_add_rms_norm(x, x, gamma, 0.5),
+        lambda x, gamma: torch.native_layer_norm(x, gamma.shape, gamma, None, 0.5),
+    ],
+    ids=["rms", "add_rms", "layer"],
+)
+def test_a_norm_stays_in_the_kernel_if_the_program_keeps_its_statistics(norm):
+    x, gamma = randn(2, 3, 40, dtype=HALF) + 1, randn(40, dtype=HALF)
+    graph, results = replayed(after_a_product(norm), x, gamma)
+    assert outline(graph).startswith("[mm ") and len(super_kernels(graph)) == 1
+    torch.testing.assert_close(results, norm(x, gamma), rtol=2e-3, atol=1e-4)
 
 
 def test_repeated_heads_may_be_both_keys_and_values_or_queries_too(built):

@@ -73,9 +73,13 @@ def _mean(x: Term, columns: int) -> Term:
     return apply(Op.ROW_SUM, x) / columns
 
 
-def _normalized(x: Term, columns: int, eps: float | None, weight: Any, bias: Any = None) -> Term:
+def _inverse_rms(x: Term, columns: int, eps: float | None) -> Term:
     eps = torch.finfo(torch.float32).eps if eps is None else eps
-    x = x * apply(Op.RSQRT, _mean(x * x, columns) + eps)
+    return apply(Op.RSQRT, _mean(x * x, columns) + eps)
+
+
+def _normalized(x: Term, columns: int, eps: float | None, weight: Any, bias: Any = None) -> Term:
+    x = x * _inverse_rms(x, columns, eps)
     x = x * weight if weight else x
     return x + bias if bias else x
 
@@ -113,6 +117,14 @@ BY_ROWS: Formulas = {
     ),
     "sum": lambda n, x, *_: apply(Op.ROW_SUM, x),
 }
+
+
+def statistics(kind: str, columns: int, x: Term, eps: float | None) -> list[Term]:
+    """A norm's results past the first."""
+    if kind != "native_layer_norm":
+        return [_inverse_rms(x, columns, eps)]
+    mean = _mean(x, columns)
+    return [mean, _inverse_rms(x - mean, columns, eps)]
 
 
 def statement_of(launch: Launch, rows: int, columns: int) -> Statement | None:

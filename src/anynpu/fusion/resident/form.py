@@ -90,8 +90,25 @@ class Sum:
     weights: int  # their position
 
 
+@dataclass(frozen=True, slots=True)
+class Statistic:
+    """Of this row, from the product's prologue."""
+
+
 # Every floating type is held as a float32, and every integer as an int64. A `Literal` is a float.
-Value = Coordinate | Quotient | Remainder | Checked | Integer | Load | Cast | Sum | Literal | Apply
+Value = (
+    Coordinate
+    | Quotient
+    | Remainder
+    | Checked
+    | Integer
+    | Load
+    | Cast
+    | Sum
+    | Statistic
+    | Literal
+    | Apply
+)
 
 
 class Operand(NamedTuple):
@@ -132,6 +149,8 @@ class Prologue:
 
     body: Body
     dtype: torch.dtype
+    # A float that is the same all along a row, such as its scale. Their epilogues may read it.
+    statistic: int | None = None
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from anynpu.fusion.passes.attention import PAGED, SDPA
 from anynpu.fusion.resident import attention, indexing, pointwise, products
 from anynpu.fusion.resident.definitions import (
     MOST_ELEMENTS,
-    Attending,
+    Definition,
     Node,
     Projection,
     Unfit,
@@ -21,7 +21,7 @@ from anynpu.fusion.tape import Tape
 from anynpu.fusion.work import Launch
 
 _DTYPES = {*FLOATS, torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8, torch.bool}
-_LOWERINGS: dict[str, Callable[[Launch], Iterator[Node]]] = {
+_LOWERINGS: dict[str, Callable[[Launch], Iterator[Definition]]] = {
     **dict.fromkeys(pointwise.KINDS, pointwise.pointwise),
     **dict.fromkeys(pointwise.BY_ROWS, pointwise.reduction),
     **dict.fromkeys(("embedding", "index", "index_select", indexing.ANGLES), indexing.selection),
@@ -59,20 +59,14 @@ def lower(launch: Launch, tape: Tape, processors: int) -> list[Node]:
         not any(view.repeats_elements() for view in launch.writes),
         "it writes to an expanded tensor",
     )
-    nodes = list(
-        _PRODUCTS[kind](launch, processors) if kind in _PRODUCTS else _LOWERINGS[kind](launch)
-    )
-    for node in nodes:
+    defined = _PRODUCTS[kind](launch, processors) if kind in _PRODUCTS else _LOWERINGS[kind](launch)
+    needed = [x for x in defined if not (x.is_statistic and tape.is_private(x.view, launch))]
+    for node in needed:
         _check(node)
-    defined = [node.view for node in nodes if not isinstance(node, Attending)]
-    for view in launch.writes:
-        is_needless = tape.is_private(view, launch)
-        require(is_needless or any(map(view.overlaps, defined)), "its statistics are used")
-    return nodes
+    return [*needed]
 
 
-def _check(node: Node) -> None:
-    assert not isinstance(node, Attending)
+def _check(node: Definition) -> None:
     if not isinstance(node, Projection):
         count = math.prod(node.domain)
         reduced = 0 if node.is_stored else max((each.numel for each in node.reads), default=0)

@@ -172,8 +172,7 @@ def swiglu(launch: Launch) -> Iterator[Definition]:
 
 
 def reduction(launch: Launch) -> Iterator[Definition]:
-    """Its results past the first are statistics, which nothing may use."""
-    kind, out, x = launch.kind, launch.writes[0], launch.reads[0]
+    kind, x, (out, *statistics) = launch.kind, launch.reads[0], launch.writes
     given = list(launch.given.values())
     require(all(each.dtype in FLOATS for each in launch.reads + launch.writes), "it has integers")
     require(not any(map(torch.is_tensor, given)), "it has a tensor on the host")
@@ -181,13 +180,17 @@ def reduction(launch: Launch) -> Iterator[Definition]:
     require(columns, "the axes that it reduces are not the last")
     if kind == "anynpu::add_rms_norm":
         x, residual, gamma, epsilon = given
-        total = launch.writes[2]
+        total = statistics.pop()
         yield by_formula(total, Term(x) + _term(residual, x.sizes))
         kind, given = "anynpu::rms_norm", [total, gamma, 0.0, epsilon]
     terms = [_term(each, x.sizes) if isinstance(each, View) else each for each in given]
     term = formulas.BY_ROWS[kind](columns, *terms)
     assert term
     yield by_rows(out, term, x.sizes, columns)
+    if statistics:
+        own = formulas.statistics(kind, columns, terms[0], given[-1])
+        for view, term in zip(statistics, own, strict=True):
+            yield replace(by_rows(view, term, x.sizes, columns), is_statistic=True)
 
 
 def quantize_rows(launch: Launch) -> Iterator[Definition]:

@@ -58,6 +58,7 @@ class _Reader:
     node: Definition  # that is being computed
     first: Projection | None = None  # if this is an epilogue
     is_prologue: bool = False
+    statistic: Definition | None = None  # that an epilogue takes from its prologue
     target: Index | None = None  # in the root's view
     weights: list[View] = field(default_factory=list)  # of the sums so far
     loaded: dict[int, int] = field(default_factory=dict)  # bytes for each element
@@ -76,6 +77,9 @@ class _Reader:
         if source:
             own = source.view
             offset = builder.offset(at, view.strides, _distance(own, view))
+            if self._may_take_from_prologue(source, offset):
+                self.statistic = source
+                return builder.add(form.Statistic())
             return self.compute(source, builder.coordinates(offset, own.sizes, own.strides))
         index = builder.offset(at, view.strides)
         if self.node is not self.root and (
@@ -107,6 +111,15 @@ class _Reader:
         if len(self.weights) > form.MOST_WEIGHTS:
             raise _MustBeStored(node)
         return builder.add(form.Sum(self.weights.index(weights)))
+
+    def _may_take_from_prologue(self, node: Definition, offset: Index) -> bool:
+        return (
+            self.first is not None
+            and node.is_statistic
+            and self.statistic in (None, node)
+            and node.view.numel == self.builder.rows
+            and offset == self.builder.row
+        )
 
     def _other_than_root(self, *nodes: Node) -> Node:
         return next(each for each in nodes if each is not self.root)
@@ -207,7 +220,7 @@ def _product(flow: Flow, root: Definition, first: Projection, count: int) -> Job
     except _NeedsRows as needed:
         raise _MustBeStored(first if needed.node is root else needed.node) from None
     operands, weights = tuple(builder.views), tuple(reader.weights)
-    prologue = _prologue(flow, root, first)
+    prologue = _prologue(flow, root, first, reader.statistic)
     if not prologue:
         is_gone = flow.is_overwritten(first.x, first, root) or root.view.overlaps(first.x)
         if is_gone and first is not root:
@@ -220,7 +233,9 @@ def _product(flow: Flow, root: Definition, first: Projection, count: int) -> Job
     return Job(stage, operands, reads, (root.view,), weights, prologue)
 
 
-def _prologue(flow: Flow, root: Definition, projection: Projection) -> Job | None:
+def _prologue(
+    flow: Flow, root: Definition, projection: Projection, statistic: Definition | None
+) -> Job | None:
     """None if the product is to take its rows straight from memory."""
     x, source = projection.x, flow.source(projection, projection.x)
     rows, depth = x.sizes
@@ -234,7 +249,21 @@ def _prologue(flow: Flow, root: Definition, projection: Projection) -> Job | Non
             raise _MustBeStored(needed.node) from None
         views = tuple(builder.views)
         if not source or count * sum(reader.loaded.values()) <= _PROLOGUE_LOADS:
-            return Job(form.Prologue(builder.body(result), x.dtype), views, views)
-    if source:
-        raise _MustBeStored(source)
+            kept = _on_the_way(reader, statistic) if statistic else None
+            return Job(form.Prologue(builder.body(result), x.dtype, kept), views, views)
+    if computed := source or statistic:
+        raise _MustBeStored(computed)
     return None
+
+
+def _on_the_way(reader: _Reader, statistic: Definition) -> int:
+    """A prologue computes it only if that takes no further load."""
+    loads, view = len(reader.loaded), statistic.view
+    at = reader.builder.coordinates(reader.builder.row, view.sizes, view.strides)
+    try:
+        value = reader.compute(statistic, at)
+    except (_NeedsRows, _MustBeStored):
+        raise _MustBeStored(statistic) from None
+    if len(reader.loaded) > loads:
+        raise _MustBeStored(statistic)
+    return value

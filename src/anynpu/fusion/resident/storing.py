@@ -142,8 +142,8 @@ class Flow:
             # A statistic of the rows is a stage of its own, which can compute them again.
             readers = [each for each in self._readers[node] if not _is_statistic(each)]
             for reader in readers or self._readers[node]:
-                is_rows = (
-                    isinstance(reader, Projection) and self._sources.get((reader, reader.x)) is node
+                is_rows = isinstance(reader, Projection) and (
+                    _is_statistic(node) or self._sources.get((reader, reader.x)) is node
                 )
                 own |= {(node, "rows")} if is_rows else users[reader]
             if len(own) > 1 and reads_of(node) and node not in self.stored:

@@ -63,6 +63,11 @@ struct Block {
   }
   INLINE static void sync() { sync_first_threads<THREADS>(); }
 
+  // It lies in the padding at the end of a prologue's row.
+  INLINE float& statistic(u32 row, int pitch) {
+    return reinterpret_cast<float*>(shared.scratch + (row + 1) * pitch)[-1];
+  }
+
   INLINE const char* take_slot() {
     wait_until([&] { return shared.full[ring.slot].is_over(ring.lap); });
     return shared.ring[ring.slot];

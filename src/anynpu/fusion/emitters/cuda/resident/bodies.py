@@ -70,12 +70,21 @@ class _Spelled:
 
 
 class Writer:
-    """`fault` spells the slot for a message. A product's sums are held as `sum_type`."""
+    """`fault` spells the slot for a message. A product's sums are held as `sum_type`.
+
+    `pitch` is the bytes between a prologue's rows.
+    """
 
     def __init__(
-        self, body: form.Body, turns: int, fault: Callable[[str], str], sum_type: str = "float"
+        self,
+        body: form.Body,
+        turns: int,
+        fault: Callable[[str], str],
+        sum_type: str = "float",
+        pitch: int = 0,
     ) -> None:
         self._body, self._turns, self._fault, self._sum_type = body, turns, fault, sum_type
+        self._statistic = f"block.statistic(at[r].row, {pitch})"
         self._spelled: dict[int, _Spelled] = {}
         self._lines: list[str] = []
 
@@ -125,6 +134,11 @@ class Writer:
             place = self._index(index).text
             self._lines.append(f"{self._loops(True)} if ({guard}) {to}[{place}] = {value};")
         return self._take_lines()
+
+    def store_statistic(self, position: int) -> list[str]:
+        value = self._spell(position).text
+        line = f"EACH(r, 1) if (at[r].is_own && !at[r].vector) {self._statistic} = {value};"
+        return [*self._take_lines(), line]
 
     def _as_stored(self, position: int, dtype: torch.dtype) -> str:
         """What is only moved keeps its bits, which a conversion would not do for a NaN."""
@@ -187,6 +201,8 @@ class Writer:
             case form.Sum(weights):
                 text = f"Own::sum(block, {weights}, at[r], first)"
                 return self._define(name, text, self._sum_type, False)
+            case form.Statistic():
+                return self._define(name, self._statistic, "float", False)
         operands = list(map(self._spell, value.operands))
         if value.op in _REDUCTIONS:
             start, step, across = _REDUCTIONS[value.op]

@@ -107,10 +107,12 @@ class _Source:
         heading = f"INLINE void stage{number}(Block& block, u32 rank, const u64* operands)"
         return before + "\n".join(_block(heading, lines)) + "\n"
 
-    def _team(self, stage: form.Map | form.Prologue) -> tuple[Writer, list[str], list[str]]:
+    def _team(
+        self, stage: form.Map | form.Prologue, pitch: int = 0
+    ) -> tuple[Writer, list[str], list[str]]:
         """Also the lines that come before a unit, and those that begin one."""
         body, team = stage.body, geometry.team_of(stage)
-        writer = Writer(body, team.turns, self._fault)
+        writer = Writer(body, team.turns, self._fault, pitch=pitch)
         own = f"using Own = Team<{team.size}, {body.rows}, {body.columns // body.width}>;"
         spots = f"Spot at[{team.turns}]; EACH(r, {team.turns}) at[r] = Own::spot(unit, r);"
         return writer, [own, *writer.pointers()], [spots, *writer.loads()]
@@ -121,10 +123,11 @@ class _Source:
         return [*before, *_block(loop, start + _store(writer, stage.body, stage.store))]
 
     def _prologue(self, stage: form.Prologue) -> list[str]:
-        writer, before, start = self._team(stage)
         body, size = stage.body, stage.dtype.itemsize
+        pitch = geometry.staged_pitch(body.columns * size)
+        writer, before, start = self._team(stage, pitch)
         factors = {
-            form.Coordinate(Axis.ROW): geometry.staged_pitch(body.columns * size) // size,
+            form.Coordinate(Axis.ROW): pitch // size,
             form.Coordinate(Axis.VECTOR): body.width,
             form.Coordinate(Axis.ELEMENT): 1,
         }
@@ -138,6 +141,7 @@ class _Source:
             *start,
             "block.sync();  // what was in the scratch memory has been read",
             *writer.store("staged", form.Operand(stage.dtype, True), Index(0, tuple(terms)), None),
+            *([] if stage.statistic is None else writer.store_statistic(stage.statistic)),
             "block.sync();",
         ]
 
@@ -146,7 +150,8 @@ class _Source:
         share, tiles = self._layout.share(stage), self._layout.tiles(stage)
         turns = math.ceil(body.rows * tiles * TILE / THREADS)
         sums = "int" if stage.dtype == torch.int8 else "float"
-        writer = Writer(body, turns, self._fault, "i64" if sums == "int" else sums)
+        pitch = geometry.staged_pitch(stage.depth * size)
+        writer = Writer(body, turns, self._fault, "i64" if sums == "int" else sums, pitch)
         shape = (
             TYPES[stage.dtype],
             sums,
@@ -156,7 +161,7 @@ class _Source:
             tiles,
         )
         if stage.row_stride is None:
-            rows = f"block.shared.scratch, {geometry.staged_pitch(stage.depth * size)}"
+            rows = f"block.shared.scratch, {pitch}"
         else:
             rows = f"block.global<char>(operands[{len(body.operands)}]), {stage.row_stride * size}"
         each_pass = [
