@@ -1,6 +1,7 @@
 """A model of torch_npu's operators, whose task groups of paged attention join the kernel."""
 
 import dataclasses
+import inspect
 
 import pytest
 
@@ -63,6 +64,21 @@ def test_automatic_updates_reach_the_kernel(quantized, built):
         assert error(logits.clone(), decoder(lengths)) < 0.02
     assert is_one_kernel(graph), outline(graph)
     assert len(built) == 1
+
+
+def test_a_step_is_one_kernel_also_if_its_variables_outlive_the_capture():
+    decoder, lengths, frames = Decoder(MODEL, BATCH, CONTEXT), [200, 17], []
+
+    def issue(call):
+        frames.append(inspect.currentframe().f_back)  # as a debugger or a sanitizer does
+        call()
+
+    expected = decoder(lengths)
+    graph, logits = capture(decoder, lengths, issue)
+    optimize(graph)
+    graph.replay()
+    assert is_one_kernel(graph), outline(graph)
+    assert error(logits, expected) < 0.02
 
 
 @pytest.mark.parametrize("replay_first", [False, True])
