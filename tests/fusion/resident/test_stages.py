@@ -107,8 +107,9 @@ def test_dense_attention(batch, heads, key_heads, queries, keys, size, built, mo
         lambda x, gamma: torch_npu.npu_rms_norm(x, gamma, 0.5),
         lambda x, gamma: torch_npu.npu_add_rms_norm(x, x, gamma, 0.5),
         lambda x, gamma: torch.native_layer_norm(x, gamma.shape, gamma, None, 0.5),
+        lambda x, gamma: torch._fused_rms_norm(x, gamma.shape, gamma, 0.5),
     ],
-    ids=["rms", "add_rms", "layer"],
+    ids=["rms", "add_rms", "layer", "fused_rms"],
 )
 def test_a_norm_stays_in_the_kernel_if_the_program_keeps_its_statistics(norm):
     x, gamma = randn(2, 3, 40, dtype=HALF) + 1, randn(40, dtype=HALF)
