@@ -69,8 +69,10 @@ def test_quantised_rows_and_their_scales_need_no_phase_of_their_own(rows, built)
         return [torch_npu.npu_quant_matmul(values, w.T, scale, **how) for w, scale in layers]
 
     _, results = replayed(both)
-    ((phase,),) = (node.phases for node in built)
-    assert len(phase) == 3  # the products share their prologue
+    (node,) = built
+    (phase,) = node.phases
+    kinds = [type(node.stages[step.stage]) for step in phase]
+    assert (kinds.count(form.Prologue), kinds.count(form.Product)) == (1, 2)
     torch.testing.assert_close(results, both(), rtol=2e-3, atol=0)
 
 
