@@ -10,6 +10,7 @@ import triton.language as tl
 from anynpu.device import faults
 from anynpu.engines.cuda.faults import report
 from anynpu.native import core
+from tests.device.test_streams import keep_gpu_busy
 from tests.ops.crosscompile import compiling_for
 from tests.ops.interpreted import interpret  # noqa: F401
 
@@ -77,6 +78,31 @@ def test_of_several_the_first_is_raised(launch, names):
         launch(indices, f"{name}: {MESSAGE}")
     with pytest.raises(RuntimeError, match=f"{names[0]}: {REPORTED}"):
         torch.npu.synchronize()
+    torch.npu.synchronize()
+
+
+def poll(waitable):
+    while not waitable.query():
+        pass
+
+
+POLLS = {
+    "stream query": lambda _: poll(torch.npu.current_stream()),
+    "event query": lambda _: poll(torch.npu.current_stream().record_event()),
+}
+
+
+@pytest.mark.only_on("cuda", reason="only a GPU is still at work when the host starts to wait")
+@pytest.mark.parametrize("wait", (WAITS | POLLS).values(), ids=WAITS | POLLS)
+def test_a_wait_outlasts_the_first_fault_and_leaves_none(launch, wait):
+    indices = npu(9)
+    wait(indices)
+    launch(indices, f"early: {MESSAGE}")
+    torch.cuda.synchronize()  # it is in its slot now, and npu has not looked
+    keep_gpu_busy()
+    launch(indices, f"late: {MESSAGE}")
+    with pytest.raises(RuntimeError, match=f"early: {REPORTED}"):
+        wait(indices)
     torch.npu.synchronize()
 
 

@@ -58,7 +58,7 @@ void Event::block(Stream& stream) const {
 bool Event::query() const {
   std::shared_ptr<Mark> point = uncaptured_mark();
   bool is_over = (!point->reached || point->reached->poll()) && point->engine_event->query();
-  report_failure(*point->stream);
+  report_failure(*point->stream, is_over);
   if (!is_over) return false;
   if (Observer* observer = Stream::observer()) observer->event_finished(this);
   return true;
@@ -69,7 +69,7 @@ void Event::synchronize() const {
   if (point->reached) point->reached->wait();
   run_blocking([&] { point->engine_event->synchronize(); });
   if (Observer* observer = Stream::observer()) observer->event_finished(this);
-  report_failure(*point->stream);
+  report_failure(*point->stream, /*is_over=*/true);
 }
 
 double Event::milliseconds_until(const Event& end) const {

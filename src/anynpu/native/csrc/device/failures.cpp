@@ -186,15 +186,15 @@ void spread_failures(const Stream& stream, const Stream& waiter) {
   }
 }
 
-void report_failure(const Stream& stream) {
-  if (C10_LIKELY(!has_faults() && !has_failures) || Stream::in_task()) return;
+void report_failure(const Stream& stream, bool is_over) {
+  if (C10_LIKELY(!(is_over && has_faults()) && !has_failures) || Stream::in_task()) return;
   const std::shared_ptr<Submitter>& caller = submitter();
   std::exception_ptr first;
   std::list<Failure> settled;
   {
     std::lock_guard lock(failures_mutex);
     has_failures = true;  // before a slot is cleared, or another wait could miss both
-    collect_faults();
+    if (is_over) collect_faults();
     for (auto next = failures.begin(); next != failures.end();) {
       auto failure = next++;
       auto& [error, submitters, streams] = *failure;
@@ -211,7 +211,7 @@ void report_failure(const Stream& stream) {
 }
 
 void conclude_wait(const Stream& stream) {
-  report_failure(stream);
+  report_failure(stream, /*is_over=*/true);
   if (acting_for && acting_for->replaying_on == &stream && !Stream::in_task()) {
     acting_for->replaying_on = nullptr;
   }

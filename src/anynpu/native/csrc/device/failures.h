@@ -5,7 +5,8 @@
 //
 // A device-side assert would end the CUDA context. So a kernel reports a *fault* by writing to a
 // slot in host memory, and waits look at the slots. A slot tells whose the kernel was, but not its
-// stream, so any wait counts as one for that work.
+// stream, so any wait counts as one for that work. A wait looks only once it is over, or kernels
+// that were still to run would leave their faults to the next one.
 #pragma once
 
 #include <ATen/core/Tensor.h>
@@ -41,8 +42,9 @@ extern ANYNPU_API std::exception_ptr (*make_repeatable)(std::exception_ptr error
 void defer_failure(std::exception_ptr failure, const Stream& stream);
 // `waiter` follows the work of `stream`, so it inherits that work's failures.
 void spread_failures(const Stream& stream, const Stream& waiter);
-// Throws, once, a failure of the caller's or of `stream`.
-void report_failure(const Stream& stream);
+// Throws, once, a failure of the caller's or of `stream`. New faults count only if the awaited work
+// `is_over`.
+void report_failure(const Stream& stream, bool is_over);
 // The same, after the engine has finished the stream's work.
 void conclude_wait(const Stream& stream);
 

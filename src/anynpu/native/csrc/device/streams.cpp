@@ -253,29 +253,33 @@ void Stream::wait_until(const std::function<bool()>& done, Stream* stream, Gate*
   stall_being_cleared = blocker->stall_;
   blocker->open();
   stall_being_cleared = nullptr;
-  report_failure(*stream);
+  report_failure(*stream, /*is_over=*/false);
   std::rethrow_exception(blocker->stall_);  // inside a task, nothing is reported
 }
 
-void Stream::flush() {
+void Stream::await_backlog() {
   TORCH_CHECK(!recorder(), "Waiting for an npu stream is not permitted while it is ",
               capture() ? "capturing an NPU graph." : "updating a task group.");
   if (is_held()) wait_until([this] { return !held_; }, this, nullptr);
-  report_failure(*this);
+}
+
+void Stream::flush() {
+  await_backlog();
+  report_failure(*this, /*is_over=*/false);
 }
 
 bool Stream::query() {
   TORCH_CHECK(!capture(), "Querying an npu stream is not permitted while it is capturing.");
   if (is_held()) open_yielding_gates(this, nullptr);
   bool is_over = !is_held() && engine().query(engine_stream);
-  report_failure(*this);
+  report_failure(*this, is_over);
   if (!is_over) return false;
   if (Observer* listener = observer()) listener->stream_finished(*this);
   return true;
 }
 
 void Stream::synchronize() {
-  flush();
+  await_backlog();
   run_blocking([this] { engine().synchronize(engine_stream); });
   if (Observer* listener = observer()) listener->stream_finished(*this);
   conclude_wait(*this);
@@ -340,14 +344,14 @@ std::vector<Stream*> streams_made() {
 
 void synchronize_device(c10::DeviceIndex index) {
   Placement where = placement(index);
-  current_stream(where.npu).flush();
+  current_stream(where.npu).await_backlog();
   CaptureUnderWay::check_unsafe_call("Synchronizing an npu device");
   std::vector<Stream*> ordinary;
   for (auto& slot : streams[where.npu]) {
     Stream* stream = slot.load(std::memory_order_acquire);
     if (stream && stream->id < kFirstCompanion && !stream->recorder()) ordinary.push_back(stream);
   }
-  for (Stream* stream : ordinary) stream->flush();
+  for (Stream* stream : ordinary) stream->await_backlog();
   run_blocking([&] {
     // CUDA ends every capture on a GPU that is synchronized as a whole.
     if (!CaptureUnderWay::any()) return engine().synchronize(where.device);
@@ -357,6 +361,7 @@ void synchronize_device(c10::DeviceIndex index) {
     for (Stream* stream : ordinary) observer->stream_finished(*stream);
   }
   conclude_wait(current_stream(where.npu));
+  for (Stream* stream : ordinary) report_failure(*stream, /*is_over=*/false);  // its faults are in
 }
 
 void set_stall_timeout(double seconds) {
