@@ -123,6 +123,16 @@ def test_a_queued_failure_is_raised_once_by_the_next_wait(wait, ones, hold):
     assert (ones + 1).tolist() == [2] * 3
 
 
+def test_a_queued_failure_does_not_wait_for_another_held_stream(ones, hold):
+    side, gate = torch.npu.Stream(), hold()
+    hold(side)
+    core.Task(fail, 0, allocate_outputs=like_first).submit([ones])
+    gate.open()
+    with pytest.raises(KeyError, match="from the task"):
+        torch.npu.synchronize()
+    assert not side.query()
+
+
 @pytest.mark.parametrize("length", [0, 1])
 def test_a_result_of_another_shape_than_promised_is_an_error(length, ones, hold):
     gate = hold()

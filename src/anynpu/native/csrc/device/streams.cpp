@@ -257,14 +257,10 @@ void Stream::wait_until(const std::function<bool()>& done, Stream* stream, Gate*
   std::rethrow_exception(blocker->stall_);  // inside a task, nothing is reported
 }
 
-void Stream::await_backlog() {
+void Stream::flush() {
   TORCH_CHECK(!recorder(), "Waiting for an npu stream is not permitted while it is ",
               capture() ? "capturing an NPU graph." : "updating a task group.");
   if (is_held()) wait_until([this] { return !held_; }, this, nullptr);
-}
-
-void Stream::flush() {
-  await_backlog();
   report_failure(*this, /*is_over=*/false);
 }
 
@@ -279,7 +275,7 @@ bool Stream::query() {
 }
 
 void Stream::synchronize() {
-  await_backlog();
+  flush();
   run_blocking([this] { engine().synchronize(engine_stream); });
   if (Observer* listener = observer()) listener->stream_finished(*this);
   conclude_wait(*this);
@@ -344,14 +340,14 @@ std::vector<Stream*> streams_made() {
 
 void synchronize_device(c10::DeviceIndex index) {
   Placement where = placement(index);
-  current_stream(where.npu).await_backlog();
+  current_stream(where.npu).flush();
   CaptureUnderWay::check_unsafe_call("Synchronizing an npu device");
   std::vector<Stream*> ordinary;
   for (auto& slot : streams[where.npu]) {
     Stream* stream = slot.load(std::memory_order_acquire);
     if (stream && stream->id < kFirstCompanion && !stream->recorder()) ordinary.push_back(stream);
   }
-  for (Stream* stream : ordinary) stream->await_backlog();
+  for (Stream* stream : ordinary) stream->flush();
   run_blocking([&] {
     // CUDA ends every capture on a GPU that is synchronized as a whole.
     if (!CaptureUnderWay::any()) return engine().synchronize(where.device);
@@ -361,7 +357,6 @@ void synchronize_device(c10::DeviceIndex index) {
     for (Stream* stream : ordinary) observer->stream_finished(*stream);
   }
   conclude_wait(current_stream(where.npu));
-  for (Stream* stream : ordinary) report_failure(*stream, /*is_over=*/false);  // its faults are in
 }
 
 void set_stall_timeout(double seconds) {

@@ -98,8 +98,6 @@ class ANYNPU_API Stream {
   using Job = std::function<std::shared_ptr<Gate>()>;
   void run_in_turn(Job job);
   // Blocks the host until the backlog is with the engine.
-  void await_backlog();
-  // The same, and throws what that work threw.
   void flush();
 
   bool query();
