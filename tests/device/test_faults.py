@@ -10,7 +10,7 @@ import triton.language as tl
 from anynpu.device import faults
 from anynpu.engines.cuda.faults import report
 from anynpu.native import core
-from tests.device.test_streams import keep_gpu_busy
+from tests.device.waiting import keep_gpu_busy, poll
 from tests.ops.crosscompile import compiling_for
 from tests.ops.interpreted import interpret  # noqa: F401
 
@@ -79,11 +79,6 @@ def test_of_several_the_first_is_raised(launch, names):
     with pytest.raises(RuntimeError, match=f"{names[0]}: {REPORTED}"):
         torch.npu.synchronize()
     torch.npu.synchronize()
-
-
-def poll(waitable):
-    while not waitable.query():
-        pass
 
 
 POLLS = {

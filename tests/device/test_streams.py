@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from anynpu.native import core
+from tests.device.waiting import keep_gpu_busy
 
 gpu_only = pytest.mark.only_on("cuda", reason="a CPU stream finishes each task when it is given")
 
@@ -26,10 +26,6 @@ def data():
 
 def open_soon(gate):
     threading.Timer(0.05, gate.open).start()
-
-
-def keep_gpu_busy():
-    core.Task(lambda _: torch.cuda._sleep(400_000_000) or [], device=0).submit([])
 
 
 def by_event(waiter, stream):

@@ -8,6 +8,7 @@ import torch
 from torch.testing import assert_close
 
 from anynpu.graphs.handlers import updatable_arguments
+from tests.device.waiting import poll
 from torch_npu import npu
 
 REGISTRY = importlib.import_module(
@@ -187,8 +188,7 @@ def test_updates_that_run_ahead(x, calls, lengths):
             graph.replay()
             results.append(y.clone())
         else:
-            while not npu.current_stream().query():
-                pass
+            poll(npu.current_stream())
     expected = [two_layers(x.cpu(), [n, n], [n, n]) for n in lengths]
     assert_close([each.cpu() for each in results], expected)
 

@@ -15,6 +15,7 @@ import torch
 import anynpu
 import torch_npu
 from anynpu.native import core
+from tests.device.waiting import keep_gpu_busy
 from torch_npu import npu
 
 PATIENCE = 30  # seconds; only a failing test waits that long
@@ -67,7 +68,7 @@ def eventually(condition):
 def keep_engine_busy():
     """Gives a callback the chance to run early. The CPU finishes each task when it gets it."""
     if anynpu.engine_name() == "cuda":
-        core.Task(lambda _: torch.cuda._sleep(50_000_000) or [], device=0).submit([])
+        keep_gpu_busy(50_000_000)
 
 
 def test_blocking_callback_runs_once_a_replay_on_one_background_thread(stream):

@@ -14,6 +14,7 @@ import torch_npu
 from anynpu import strict
 from anynpu.graphs.handlers import npugraph_handler
 from anynpu.strict import StrictModeError, StrictModeWarning
+from tests.device.waiting import poll
 from torch_npu import npu
 
 ROOT = Path(__file__).parents[2]
@@ -59,9 +60,7 @@ def test_a_race_names_both_lines_and_writes_nothing(side):
 
 
 def by_polling(side):
-    event = side.record_event()
-    while not event.query():
-        pass
+    poll(side.record_event())
 
 
 def by_reading_back(side):
